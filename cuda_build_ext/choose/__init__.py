@@ -1,0 +1,1 @@
+"""Pure decisions: facts and settings in, a choice with its reason out."""

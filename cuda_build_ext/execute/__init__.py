@@ -1,0 +1,1 @@
+"""Run a plan: the cache, the step graph and the fast compile path."""

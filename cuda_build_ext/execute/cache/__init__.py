@@ -1,0 +1,1 @@
+"""The content-addressed cache. docs/cache.md describes its keys and format."""

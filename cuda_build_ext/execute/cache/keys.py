@@ -1,0 +1,133 @@
+"""The part of a cache key that is known before a step runs."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ...probe.resources import cpu_identity
+from ...values.commands import Compile, Recipe
+from ...values.facts import Framework, Toolkit
+from ..plain import flags_without_threads, needs_stand_in
+from .inputs import UncacheableError
+from .store import digest_of
+from .witness import Files
+
+# These record the project's folder in their output.
+_DEBUG_INFO = re.compile(r"-g(?!0$|encode)\S*|-G|--?(?:device-)?debug|--?(?:generate-)?line-?info")
+# These write further files, or read files that no depfile lists.
+_UNCACHEABLE = re.compile(
+    r"@.*|--?(?:optf|options-file|keep|save-temps|time|coverage|sysroot|isysroot|specs|Map|iprefix"
+    r"|include-pch|gsplit-dwarf|M[FDMTQ]?D?)(?:[= ].*)?|--keep-dir.*|-B.*"
+    r"|-f(?:profile|auto-profile|test-coverage|branch-prob|dump|stack-usage|time-trace|modules).*"
+    r"|.*__(?:DATE|TIME|TIMESTAMP)__.*"
+)
+_HARMLESS = re.compile(r"-B(?:static|dynamic|symbolic.*|/.*/compiler_compat)")
+
+
+@dataclass(frozen=True)
+class Key:
+    """`parts` are kept apart so that verbose output can say which of them changed."""
+
+    name: str
+    parts: Mapping[str, str]
+    files: tuple[str, ...]  # those whose contents are in `parts`
+
+    @property
+    def digest(self) -> str:
+        return digest_of(dict(self.parts))
+
+
+def has_debug_info(compile: Compile) -> bool:
+    return any(_DEBUG_INFO.fullmatch(word) for word in _words(compile.flags))
+
+
+@dataclass(frozen=True)
+class KeyMaker:
+    files: Files
+    framework: Framework | None
+    variables: Mapping[str, str]
+
+    def tools(self, compile: Compile) -> str:
+        toolkit = compile.toolkit.programs if compile.toolkit else ()
+        return self._identity((*compile.compiler.programs, *toolkit))
+
+    def for_compile(self, compile: Compile, binary: str, way: str) -> Key:
+        flags = [*compile.verbatim_flags, *flags_without_threads(compile)]
+        is_placed = has_debug_info(compile) or needs_stand_in(compile, self.files.root)
+        named = (*compile.depends, *self._named_files(flags))
+        parts = {
+            **self._common(flags, compile.toolkit),
+            "the source": digest_of([compile.source, self.files.digest(compile.source)]),
+            "a file named in flags or depends": digest_of(
+                [self.files.digest(each) for each in named]
+            ),
+            "the compiler": self.tools(compile),
+            "the project's folder, which debug information records": self.files.root * is_placed,
+            "the way of compiling": way,
+        }
+        return Key(f"{binary} {compile.source}", parts, (compile.source, *named))
+
+    def for_link(self, recipe: Recipe, objects: Sequence[str]) -> Key:
+        link = recipe.link
+        flags = [*link.leading_flags, "", *link.trailing_flags, "", *(link.device_link_flags or ())]
+        named = self._named_files(flags)
+        device_linker = recipe.toolkit.programs if recipe.toolkit and link.device_link_flags else ()
+        parts = {
+            **self._common(flags, recipe.toolkit),
+            "an object": digest_of([self.files.digest(each) for each in (*objects, *named)]),
+            "the linker": self._identity((*link.linker.programs, *device_linker)),
+        }
+        return Key(recipe.name, parts, named)
+
+    def _common(self, flags: Sequence[str], toolkit: Toolkit | None) -> dict[str, str]:
+        for word in _words(flags):
+            if _UNCACHEABLE.fullmatch(word) and not _HARMLESS.fullmatch(word):
+                raise UncacheableError(f"it has the flag {word}")
+        is_native = any(flag.endswith("=native") or "=native," in flag for flag in flags)
+        framework = self.framework
+        return {
+            "the flags or targets": digest_of([portable(flag, toolkit) for flag in flags]),
+            "the framework": f"{framework.version} {framework.revision}" if framework else "",
+            "the environment": digest_of(dict(self.variables)),
+            "the CPU": digest_of(cpu_identity()) if is_native else "",
+        }
+
+    def _identity(self, programs: Iterable[str]) -> str:
+        return digest_of([self.files.digest(path) for path in programs])
+
+    def _named_files(self, flags: Iterable[str]) -> tuple[str, ...]:
+        """Whatever could be a file's name: a version script, a plugin, an extra object."""
+        pieces = (piece for flag in flags for piece in (flag, *re.split(r"[=,]|^-T", flag)))
+        named = (each for each in dict.fromkeys(pieces) if each and not each.startswith("-"))
+        return tuple(each for each in named if os.path.isfile(self.files.full(each)))
+
+
+_TOOLKIT = "\0toolkit/"
+
+
+def portable(text: str, toolkit: Toolkit | None) -> str:
+    """Without the toolkit's folder: an isolated build installs it somewhere new each time."""
+    if toolkit is None or toolkit.root == "/usr":
+        return text
+    for flag in ("", "-I", "-L"):
+        if text.startswith(prefix := f"{flag}{toolkit.root}/"):
+            return flag + _TOOLKIT + text[len(prefix) :]
+    return text
+
+
+def local(text: str, toolkit: Toolkit | None) -> str:
+    """Undo `portable`."""
+    return text.replace(_TOOLKIT, f"{toolkit.root}/") if toolkit else text
+
+
+def _words(flags: Iterable[str]) -> Iterable[str]:
+    """Each flag, or each one that it passes on to another tool."""
+    for flag in flags:
+        if flag.startswith(("-D", "-I", "-L")):
+            yield flag
+        else:
+            passed_on = re.sub(r"^(?:-X\w+|--\w+-options)=", "", flag)
+            yield from (word.strip("'\"") for word in re.split(r"[, ]", passed_on))

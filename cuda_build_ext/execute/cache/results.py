@@ -1,0 +1,95 @@
+"""Look up and keep objects and linked binaries."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...values.facts import Toolkit
+from .digests import Digests
+from .inputs import UncacheableError
+from .keys import Key, local, portable
+from .store import Store, digest_of
+from .witness import Files, Witness
+
+
+@dataclass(frozen=True)
+class Hit:
+    output: str  # what the compiler printed
+
+
+@dataclass(frozen=True)
+class Miss:
+    reason: str
+
+
+class Results:
+    def __init__(self, store: Store, root: str, scratch: str) -> None:
+        self.store = store
+        self.digests = Digests(store)
+        self.files = Files(root, self.digests)
+        # By the kernel's file clock, which lags behind time.time().
+        self._started_ns = os.stat(scratch).st_ctime_ns
+
+    def fetch(self, kind: str, key: Key, toolkit: Toolkit | None, destination: str) -> Hit | Miss:
+        objections = []
+        for entry in self.store.variants(kind, key.digest):
+            witness = _respelled(
+                Witness(**entry.about["witness"]), lambda path: local(path, toolkit)
+            )
+            if objection := self.files.objection(witness):
+                objections.append(objection)
+                continue
+            Path(destination).write_bytes(entry.payload)
+            self.store.mark_used(entry)
+            return Hit(entry.about["output"])
+        return Miss(objections[0] if objections else self._what_changed(key))
+
+    def keep(
+        self,
+        kind: str,
+        key: Key,
+        toolkit: Toolkit | None,
+        made: str,
+        output: str,
+        observe: Callable[[Files], Witness],
+    ) -> None:
+        """Raises `UncacheableError` if the result can't be trusted later."""
+        files = Files(self.files.root, self.digests)  # folders may have changed since the lookup
+        try:
+            witness = observe(files)
+            existing = (path for path, is_file in witness.is_file.items() if is_file)
+            self._require_unchanged([*key.files, *witness.contents, *existing], files)
+        except OSError as error:
+            raise UncacheableError(str(error)) from None
+        recorded = vars(_respelled(witness, lambda path: portable(path, toolkit)))
+        about = {"witness": recorded, "output": output}
+        self.store.put(kind, key.digest, about, Path(made).read_bytes(), digest_of(recorded)[:16])
+        self.store.put("latest", digest_of(key.name), dict(key.parts))
+
+    def _require_unchanged(self, paths: Iterable[str], files: Files) -> None:
+        """We hash after the step ran, so a file edited meanwhile may not be what it read."""
+        for path in paths:
+            full = files.full(path)
+            changed_ns = max(os.stat(full).st_ctime_ns, os.lstat(full).st_ctime_ns)
+            if changed_ns % 1_000_000_000 == 0:  # a file system that keeps whole seconds
+                changed_ns += 2_000_000_000
+            if changed_ns >= self._started_ns:
+                raise UncacheableError(f"{path} changed during the build")
+
+    def _what_changed(self, key: Key) -> str:
+        latest = self.store.get("latest", digest_of(key.name))
+        before: dict[str, Any] = latest.about if latest else dict(key.parts)
+        changed = [part for part, value in key.parts.items() if before.get(part) != value]
+        return f"{' and '.join(changed)} changed" if changed else "it is not in the cache"
+
+
+def _respelled(witness: Witness, spell: Callable[[str], str]) -> Witness:
+    return Witness(
+        {spell(path): digest for path, digest in witness.contents.items()},
+        {spell(path): is_file for path, is_file in witness.is_file.items()},
+        {spell(folder): names for folder, names in witness.absent.items()},
+    )

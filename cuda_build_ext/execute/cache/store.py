@@ -1,0 +1,152 @@
+"""Entries on disk: written atomically, checked when read, and evicted oldest first.
+
+No method raises for a cache that is full, read-only or damaged. Such a cache only misses.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import time
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+FORMAT = "v1"
+_MAGIC = b"cbe1"
+_HEADER = len(_MAGIC) + 32 + 8
+MAX_VARIANTS = 16
+_ABANDONED_AFTER = 3600  # seconds, for a staged file whose writer died
+
+
+def digest_of(value: object) -> str:
+    data = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
+    return hashlib.sha256(data).hexdigest()
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    about: Any
+    payload: bytes
+
+
+@dataclass(frozen=True)
+class Usage:
+    entries: int
+    size: int
+
+
+class Store:
+    """A key has one entry per variant, so that writers never need a lock."""
+
+    def __init__(self, folder: str) -> None:
+        self.top = Path(folder)
+        self.folder = self.top / FORMAT
+        self.has_grown = False
+        self.write_error: OSError | None = None
+
+    def get(self, kind: str, key: str) -> Entry | None:
+        entry = self._read(self._path(kind, key, ""))
+        if entry is not None:
+            self.mark_used(entry)
+        return entry
+
+    def variants(self, kind: str, key: str) -> Iterator[Entry]:
+        """The most recently used first."""
+        return filter(None, map(self._read, self._variant_paths(kind, key)))
+
+    def put(
+        self, kind: str, key: str, about: object, payload: bytes = b"", variant: str = ""
+    ) -> None:
+        path = self._path(kind, key, variant)
+        packed = zlib.compress(json.dumps(about).encode(), 1)
+        body = len(packed).to_bytes(8, "little") + packed + payload
+        staged = path.with_name(f".{os.urandom(8).hex()}.part")
+        try:
+            self.top.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            staged.write_bytes(_MAGIC + _checksum(path, body) + body)
+            os.replace(staged, path)
+        except OSError as error:
+            self.write_error = error
+            _remove(staged)
+            return
+        self.has_grown = True
+        for surplus in self._variant_paths(kind, key)[MAX_VARIANTS:] if variant else ():
+            _remove(surplus)
+
+    def mark_used(self, entry: Entry) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(entry.path)
+
+    def usage(self) -> dict[str, Usage]:
+        sizes: dict[str, list[int]] = {}
+        for path, status in self._files():
+            sizes.setdefault(path.relative_to(self.folder).parts[0], []).append(status.st_size)
+        return {kind: Usage(len(each), sum(each)) for kind, each in sorted(sizes.items())}
+
+    def prune(self, limit: int) -> None:
+        files = sorted(self._files(), key=lambda each: each[1].st_mtime_ns)
+        excess = sum(status.st_size for _, status in files) - limit
+        for path, status in files:
+            if path.suffix == ".part":
+                is_surplus = time.time() - status.st_mtime > _ABANDONED_AFTER
+            else:
+                is_surplus = excess > 0
+            if is_surplus and _remove(path):
+                excess -= status.st_size
+
+    def clear(self) -> None:
+        # Only our own subfolder: the user may have pointed us at a folder that holds more.
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _path(self, kind: str, key: str, variant: str) -> Path:
+        return self.folder / kind / key[:2] / (f"{key}.{variant}" if variant else key)
+
+    def _variant_paths(self, kind: str, key: str) -> list[Path]:
+        used = []
+        with contextlib.suppress(OSError), os.scandir(self._path(kind, key, "").parent) as listing:
+            for each in listing:
+                if each.name.startswith(key + "."):
+                    with contextlib.suppress(OSError):
+                        used.append((each.stat().st_mtime_ns, Path(each.path)))
+        return [path for _, path in sorted(used, reverse=True)]
+
+    def _read(self, path: Path) -> Entry | None:
+        try:
+            data = path.read_bytes()
+        except OSError:
+            return None
+        body = memoryview(data)[_HEADER - 8 :]
+        if data[: _HEADER - 8] != _MAGIC + _checksum(path, body):
+            _remove(path)
+            return None
+        end = 8 + int.from_bytes(body[:8], "little")
+        return Entry(path, json.loads(zlib.decompress(body[8:end])), bytes(body[end:]))
+
+    def _files(self) -> Iterator[tuple[Path, os.stat_result]]:
+        for folder, _, names in os.walk(self.folder):
+            for name in names:
+                with contextlib.suppress(OSError):
+                    yield Path(folder, name), os.stat(os.path.join(folder, name))
+
+
+def _checksum(path: Path, body: bytes | memoryview) -> bytes:
+    """It covers the name too, so an entry can't stand in for another."""
+    checksum = hashlib.sha256(path.name.encode())
+    checksum.update(body)
+    return checksum.digest()
+
+
+def _remove(path: Path) -> bool:
+    try:
+        path.unlink()
+    except OSError:
+        return False
+    return True

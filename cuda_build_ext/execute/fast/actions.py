@@ -1,0 +1,133 @@
+"""The work of each step. These run in worker processes."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..steps import Shell
+from . import checks
+from .dry_run import Argv, NvccSteps, value_after
+from .job import Job
+
+_DATA_LINES = re.compile(rb'(?:^"\.quad [^"\n]*\\n"\n)+', re.MULTILINE)
+_DATA_LENGTH = re.compile(rb"(?<=fatbinData\[)\d+")
+_DATA_FILE = "device-code.s"
+ASSEMBLY = "host.s"
+SHORTENED = "unit.ii"
+# Where these are used, the position of a line in its file is part of the program.
+_USES_POSITIONS = (b"__builtin_LINE", b"source_location")
+
+
+def compile_cxx(job: Job, command: Sequence[str], shell: Shell) -> None:
+    *compiler, _, source = command
+    text = job.path(SHORTENED)
+    with checks.blame(job, shell):
+        was_shortened = _preprocess(job, (*compiler, "-E", source, "-o", text), "host", shell)
+        shell.run([*compiler, "-c", text if was_shortened else source, "-o", job.object])
+        checks.require_complete(job, shell)
+
+
+def host_front_end(job: Job, nvcc: NvccSteps, shell: Shell) -> None:
+    shell.variables.update(nvcc.variables)
+    with checks.blame(job, shell):
+        _preprocess(job, nvcc.preprocess, "host", shell)
+        shell.run([word for word in nvcc.cudafe if word != "--gen_module_id_file"])
+        os.unlink(value_after(nvcc.preprocess, "-o"))
+
+
+def make_ptx(job: Job, nvcc: NvccSteps, number: int, shell: Shell) -> None:
+    shell.variables.update(nvcc.variables)
+    device = nvcc.device_passes[number]
+    with checks.blame(job, shell):
+        _preprocess(job, device.preprocess, str(number), shell)
+        text = Path(value_after(device.preprocess, "-o"))
+        module_id = Path(value_after(device.cicc, "--module_id_file_name")).read_bytes()
+        outputs = [value_after(device.cicc, flag) for flag in ("-o", "--stub_file_name")]
+        job.run_once(shell, device.cicc, module_id + text.read_bytes(), outputs)
+        text.unlink()
+
+
+def make_cubin(job: Job, nvcc: NvccSteps, number: int, ptxas: Argv, shell: Shell) -> None:
+    shell.variables.update(nvcc.variables)
+    ptx = Path(value_after(nvcc.device_passes[number].cicc, "-o")).read_bytes()
+    job.run_once(shell, ptxas, ptx, [value_after(ptxas, "-o")])
+
+
+def compile_host(job: Job, nvcc: NvccSteps, shell: Shell) -> None:
+    """Compile to assembly that has a gap where the device code will go."""
+    shell.variables.update(nvcc.variables)
+    with checks.blame(job, shell):
+        wrapper = _wrapper_path(nvcc)
+        shell.run([nvcc.fatbinary[0], "-64", f"--embedded-fatbin={wrapper}"])
+        wrapper.write_bytes(_split_wrapper(wrapper.read_bytes(), shell)[0])
+        compiler = [word for word in nvcc.host[:-2] if word != "-c"]
+        text, ignores_lines = b"", False
+        if job.step_cache is not None:
+            # Kernel bodies are compiled out of this text, so editing one leaves it as it was.
+            text = shell.run([*compiler, "-E", "-P", "-w"], capture=True)
+            ignores_lines = not job.has_debug_info and not any(
+                use in text for use in _USES_POSITIONS
+            )
+            if not ignores_lines:
+                text = shell.run([*compiler, "-E", "-w"], capture=True)
+        argv = [*compiler, "-S", "-o", job.path(ASSEMBLY)]
+        job.run_once(shell, argv, text, [job.path(ASSEMBLY)], only_if_silent=ignores_lines)
+        checks.require_no_warning_of_a_gap(shell)
+
+
+def assemble(job: Job, nvcc: NvccSteps, shell: Shell) -> None:
+    shell.variables.update(nvcc.variables)
+    with checks.blame(job, shell):
+        wrapper = _wrapper_path(nvcc)
+        compiled_with = wrapper.read_bytes()
+        shell.run(nvcc.fatbinary)
+        template, data = _split_wrapper(wrapper.read_bytes(), shell)
+        if template != compiled_with:
+            raise shell.failure("fatbinary wrapped the device code in an unexpected way")
+        Path(job.path(_DATA_FILE)).write_bytes(data)
+        options = [word for word in nvcc.host[1:] if word.startswith(("-m", "-B", "-g", "-f"))]
+        include = f"-Wa,-I{job.folder}"
+        shell.run([nvcc.host[0], *options, include, "-c", job.path(ASSEMBLY), "-o", job.object])
+        checks.require_complete(job, shell)
+
+
+def _preprocess(job: Job, argv: Argv, pass_name: str, shell: Shell) -> bool:
+    """Preprocess with the real headers, and shorten the result in place. Says if it shrank."""
+    shell.run([*argv, "-MD", "-MF", job.depfile(pass_name)])
+    if not job.torch_include:
+        return False
+    path = Path(value_after(argv, "-o"))
+    text = path.read_bytes().decode("latin-1")
+    if "namespace c10" not in text and "namespace pybind11" not in text:
+        return False
+    from .shorten import (
+        UnreadableError,
+        shorten,
+    )  # compiling its patterns takes a tenth of a second
+
+    try:
+        shortened = shorten(text, job.torch_include, job.library_includes)
+    except UnreadableError as why:
+        shell.result.remarks.append(f"{job.source} is not shortened: {why}")
+        return False
+    checks.note_removed(job, pass_name, shortened.removed_names, shortened.missing_names)
+    path.write_bytes(shortened.text.encode("latin-1"))
+    return bool(shortened.removed_names)
+
+
+def _wrapper_path(nvcc: NvccSteps) -> Path:
+    flag = next(word for word in nvcc.fatbinary if word.startswith("--embedded-fatbin="))
+    return Path(flag.partition("=")[2])
+
+
+def _split_wrapper(wrapper: bytes, shell: Shell) -> tuple[bytes, bytes]:
+    """fatbinary's C file with its data replaced by an `.include`, and that data as assembly."""
+    found = _DATA_LINES.search(wrapper)
+    if found is None:
+        raise shell.failure("fatbinary wrote no device code")
+    include = f'".include \\"{_DATA_FILE}\\"\\n"\n'.encode()
+    template = _DATA_LENGTH.sub(b"", wrapper[: found.start()] + include + wrapper[found.end() :])
+    return template, found[0].replace(b'\\n"', b"").replace(b'"', b"")

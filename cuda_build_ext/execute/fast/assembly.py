@@ -1,0 +1,73 @@
+"""Compare two compiles by the assembly that GCC wrote for each symbol."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+
+_LABEL = re.compile(r'([^\s:"]+):$')
+_CONSTANT = re.compile(r"\.LC\d+\b")
+_LOCAL_LABEL = re.compile(r"\.L(?!C\d)\w+")
+# GCC numbers these through the whole file, so they shift when something unused is left out.
+_NUMBERED = re.compile(r"(?<=[\w$])\.(?:_anon_|_)?\d+\b")
+# A constructor's variants are one function with aliases, or several, as they are needed.
+_VARIANT = re.compile(r"(?<=[CD])[12](?=[EI])")
+_STANDARD_LIBRARY = re.compile(r"_ZZ?N?K?(?:S[atsiod]|9__gnu_cxx)")
+_TORCH_TYPE = re.compile(r"N(?:2at|3c10|5torch|6caffe2|8pybind11)")
+_NO_CODE = re.compile(
+    r"#|\.(?:section|text|data|bss|p2align|align|type|size|globl|weak|hidden|local|file|loc|ident"
+    r"|cfi_sections|set|comm|include)\b|\.L(?:FB|FE|BB|BE|VL|BI|COLD[BE]|HOT[BE])\d+:|\.L\w*text"
+)
+
+
+def differences(ours: str, plain: str) -> list[str]:
+    """The symbols that differ. Plain may have more only where no other file could need them."""
+    our_symbols, plain_symbols = _symbols(ours), _symbols(plain)
+    our_symbols = {name: code for name, code in our_symbols.items() if not _is_untouched(name)}
+    changed = [
+        name for name, bodies in our_symbols.items() if not bodies <= plain_symbols.get(name, set())
+    ]
+    return sorted({*changed, *(_exported(plain) ^ _exported(ours))})
+
+
+def _is_untouched(name: str) -> bool:
+    """The standard library's own code. Its exception tables vary with instantiation order."""
+    return _STANDARD_LIBRARY.match(name) is not None and not _TORCH_TYPE.search(name)
+
+
+def _exported(assembly: str) -> set[str]:
+    return set(re.findall(r"^\t\.globl\t(\S+)$", assembly, re.MULTILINE))
+
+
+def _symbols(assembly: str) -> dict[str, set[str]]:
+    blocks: defaultdict[str, list[str]] = defaultdict(list)
+    current = ""
+    for line in map(str.strip, assembly.splitlines()):
+        label = _LABEL.match(line)
+        if line.startswith(".section"):
+            # Constructors are listed with no label. Debug information is not code.
+            if ".init_array" in line:
+                current = ".init_array"
+            elif ".debug" in line or ".note" in line:
+                current = ""
+        elif label and (not label[1].startswith(".L") or _CONSTANT.match(label[1])):
+            current = label[1]
+        elif line and not _NO_CODE.match(line):
+            blocks[current].append(line)
+    for alias, target in re.findall(r"^\t\.set\t(\.LC\d+),(.*)$", assembly, re.MULTILINE):
+        blocks[alias] = blocks[target] if target in blocks else [_CONSTANT.sub("", target)]
+    constants = {name: " ".join(lines) for name, lines in blocks.items() if _CONSTANT.match(name)}
+    symbols: defaultdict[str, set[str]] = defaultdict(set)
+    for name, lines in blocks.items():
+        if name not in constants and name not in ("", "fatbinData"):
+            symbols[_VARIANT.sub("", _NUMBERED.sub("", name))].add(_normalised(lines, constants))
+    return symbols
+
+
+def _normalised(lines: list[str], constants: dict[str, str]) -> str:
+    numbers: dict[str, int] = {}
+    code = "\n".join(
+        line if line.startswith(".string") else _NUMBERED.sub("", line) for line in lines
+    )
+    code = _LOCAL_LABEL.sub(lambda found: f".L{numbers.setdefault(found[0], len(numbers))}", code)
+    return _CONSTANT.sub(lambda found: f"<{constants.get(found[0])}>", code)

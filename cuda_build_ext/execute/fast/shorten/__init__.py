@@ -1,0 +1,74 @@
+"""Remove from preprocessed text the declarations of torch that it cannot depend on."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from . import reach, regions, split
+from .declaration import Declaration, Kind
+from .index import Index
+from .regions import Owner, UnreadableError
+
+__all__ = ["Shortened", "UnreadableError", "shorten"]
+
+# Line markers and pragmas that set a state stay. Other pragmas belong to what follows them.
+_LASTING = re.compile(
+    r"# \d|#pragma\s+(?!unroll|omp|nv_exec_check|hd_warning|GCC\s+(?:unroll|ivdep)|clang\s+loop)"
+)
+_USES_COLUMNS = re.compile(r"\b(?:source_location|__builtin_COLUMN)\b")
+
+
+@dataclass(frozen=True)
+class Shortened:
+    text: str
+    removed_names: frozenset[str] = frozenset()
+    # Those of them that could be the cause of a compiler's error about that name.
+    missing_names: frozenset[str] = frozenset()
+
+
+def shorten(text: str, torch_include: str, library_includes: Sequence[str]) -> Shortened:
+    """`text` is a preprocessor's output, decoded as Latin-1. Every line keeps its number."""
+    code = regions.mask(text)
+    runs = regions.runs(text, code, torch_include, library_includes)
+    outline = split.outline(code, runs)
+    if not outline.declarations:
+        return Shortened(text)
+
+    def code_of(owner: Owner) -> str:
+        return " ".join(code[run.start : run.end] for run in runs if run.owner is owner)
+
+    user_code = code_of(Owner.USER)
+    if _USES_COLUMNS.search(user_code):
+        raise UnreadableError("it asks for column numbers, which preprocessing changes")
+    removed = reach.unneeded(code, Index(code, outline), user_code, code_of(Owner.LIBRARY))
+    kept = set(outline.declarations).difference(removed)
+    # A name is missing if none of its declarations is left, or an overload or a class's body isn't.
+    partial = (
+        each
+        for each in removed
+        if each.kind is Kind.FUNCTION or (each.kind is Kind.TYPE and each.is_definition)
+    )
+    missing = (_names(removed) - _names(kept)) | _names(partial)
+    return Shortened(_without(text, removed), _names(removed), missing)
+
+
+def _names(declarations: Iterable[Declaration]) -> frozenset[str]:
+    return frozenset(name for each in declarations for name in each.names)
+
+
+def _without(text: str, removed: Iterable[Declaration]) -> str:
+    parts = []
+    position = 0
+    for declaration in removed:
+        parts.append(text[position : declaration.start])
+        piece = text[declaration.start : declaration.end]
+        if "\n#" in piece:
+            lines = piece.split("\n")[1:]
+            parts.extend("\n" + line if _LASTING.match(line) else "\n" for line in lines)
+        else:
+            parts.append("\n" * piece.count("\n"))
+        position = declaration.end
+    parts.append(text[position:])
+    return "".join(parts)

@@ -1,0 +1,237 @@
+"""Tell from a declaration's head what it declares. Whatever isn't recognised is `PINNED`."""
+
+from __future__ import annotations
+
+import enum
+import re
+from dataclasses import dataclass
+
+from .syntax import CHAIN, NAME, flatten, without_attributes
+
+
+class Kind(enum.Enum):
+    TYPE = enum.auto()
+    ALIAS = enum.auto()  # using and typedef
+    FUNCTION = enum.auto()
+    CONSTANT = enum.auto()
+    DATA = enum.auto()  # local to the file, and initialised without running code
+    MEMBER = enum.auto()  # a member function, in its class or outside
+    NESTED_TYPE = enum.auto()  # defined outside its class or namespace
+    OPERATOR = enum.auto()
+    SPECIALIZATION = enum.auto()
+    PINNED = enum.auto()
+
+
+@dataclass(eq=False)
+class Declaration:
+    kind: Kind
+    scope: tuple[str, ...]
+    names: tuple[str, ...] = ()
+    qualifiers: tuple[str, ...] = ()
+    # The text whose types must exist for this to matter: parameters or template arguments.
+    subject: str = ""
+    template_header: str = ""
+    is_definition: bool = False
+    needs_semicolon: bool = False
+    has_enumerators: bool = False
+    is_class: bool = False
+    imported: str = ""  # the namespace `a` of `using a::X;`
+    start: int = 0
+    end: int = 0
+
+    def read_braces(self, block: str, after: str) -> None:
+        if self.has_enumerators:
+            self.names += tuple(re.findall(rf"[{{,]\s*({NAME})", block))
+        if self.kind is Kind.DATA and _CALL.search(block + after):
+            self.kind = Kind.PINNED
+        if self.needs_semicolon and self.kind not in (Kind.CONSTANT, Kind.DATA):
+            if without_attributes(after).strip():  # `struct { … } variable;`
+                self.kind = Kind.PINNED
+
+
+# Such a declaration leaves code or data behind even when nothing names it.
+_EMITTED = re.compile(r"__attribute__\s*\(\(\s*_*(?:constructor|destructor|used|retain|section)")
+_DEVICE_SYMBOL = re.compile(r"__attribute__\s*\(\(\s*(?:global|constant|managed|shared)\b")
+_DEVICE = re.compile(r"__attribute__\s*\(\(\s*device\b")
+# Four in five of torch's declarations are operators in one of these two generated forms.
+_PLAIN_FUNCTION = re.compile(
+    r"\s*(?:inline|__attribute__\(\(__visibility__\(\s*\)\)\))\s+"
+    r"(?:(?:const )?at::Tensor(?: &)?|void|::std::tuple<[\w:,& ]*>) "
+    r"(?!operator)(\w+)(\([^()]*\))\s*$"
+)
+_PLAIN_METHOD = re.compile(
+    r"\s*(?:static )?(?:(?:const )?at::Tensor(?: &)?|void|bool) (?!operator)(\w+)\([^()]*\)"
+    r"(?: const)?\s*$"
+)
+_PLAIN_STRUCT = re.compile(r"\s*struct __attribute__\(\(__visibility__\(\s*\)\)\) (\w+)\s*$")
+
+_TEMPLATE = re.compile(r"\s*(?:template\s*@+\s*)+")
+_QUALIFIED = rf"((?:{NAME}\s*(?:@+\s*)?::\s*)*)"
+_CLASS = re.compile(
+    rf"\s*(struct|class|union|enum\s+class|enum\s+struct|enum)\s+{_QUALIFIED}({NAME})\s*(@*)"
+    r"\s*(?:final\s*)?(?::(?!:).*)?$",
+    re.DOTALL,
+)
+_ANY_CLASS = re.compile(
+    r"\s*(?:(?:typedef|static|const|constexpr)\s+)*(?:struct|class|union|enum)\b"
+)
+_USING_ALIAS = re.compile(rf"\s*using\s+({NAME})\s*=")
+_USING_NAME = re.compile(rf"\s*using\s+(?:typename\s+)?(?:::)?(?:(?P<home>{NAME})::)+({NAME})\s*$")
+_TYPEDEF = re.compile(rf"\s*typedef\b[^(,]*?\b({NAME})\s*$")
+_OPERATOR = re.compile(r"\boperator\b\s*(?:\(\s*\)|[^\s\w(]+|new\b|delete\b|[^(;]*)")
+_DECLARATOR = re.compile(rf"(?<![\w~]){_QUALIFIED}(~?{NAME})\s*(@*)\s*(?:\[[^\]]*\]\s*)*$")
+_NOT_A_CALL = re.compile(r"\b(?:decltype|__typeof__|requires)\s*\(~*\)")
+_CALL = re.compile(r"\b(?!sizeof)\w+\s*\(|\bnew\b|\b(?!\w+_cast\b)\w+\s*<(?!<)")
+_PLAIN_DATA = re.compile(
+    r"static|const|unsigned|char|int|u?int\d+_t|size_t|float|double|Py\w+|std|array"
+)
+_FIXED_MEMBER = re.compile(r"\b(?:virtual|override|final|friend)\b")
+_TYPE_WORDS = frozenset(
+    "void bool char short int long float double signed unsigned auto const volatile".split()
+)
+
+
+def classify(head: str, *, has_braces: bool, scope: tuple[str, ...]) -> Declaration:
+    """`head` is masked text up to the first `;` or `{` outside parentheses."""
+    if common := _PLAIN_FUNCTION.match(head):
+        if not has_braces or head.lstrip().startswith("inline"):
+            return Declaration(Kind.FUNCTION, scope, (common[1],), (), common[2], "", has_braces)
+    elif common := _PLAIN_STRUCT.match(head):
+        return Declaration(
+            Kind.TYPE, scope, (common[1],), (), "", "", has_braces, True, False, True
+        )
+
+    text = without_attributes(head)
+    # The symbols of `operator<` or `operator()` would pass for brackets.
+    plain = _OPERATOR.sub(lambda found: "operator".ljust(len(found[0])), text)
+    flat = flatten(plain)
+    header = _TEMPLATE.match(flat)
+    cut = header.end() if header else 0
+    found = Declaration(Kind.PINNED, scope, template_header=text[:cut], is_definition=has_braces)
+    text, flat = text[cut:], flat[cut:]
+    if not (_read_type(found, text, flat) or _read_alias(found, text, flat)):
+        _read_declarator(found, text, flat)
+    is_variable = found.kind in (Kind.CONSTANT, Kind.DATA)
+    on_device = _DEVICE_SYMBOL.search(head) or (is_variable and _DEVICE.search(head))
+    if _EMITTED.search(head) or (on_device and not _is_generic(found)) or "<" in flat.split("=")[0]:
+        found.kind = Kind.PINNED
+    return found
+
+
+def classify_member(head: str, *, has_braces: bool, owner: Declaration) -> Declaration:
+    """Inside a class, only an ordinary member function is separable: a `MEMBER`."""
+    if common := _PLAIN_METHOD.match(head):
+        if not _FIXED_MEMBER.search(head):
+            return Declaration(Kind.MEMBER, owner.scope, (common[1],), is_definition=has_braces)
+    found = classify(head, has_braces=False, scope=owner.scope)
+    found.is_definition = has_braces
+    if found.kind is Kind.FUNCTION and not _FIXED_MEMBER.search(head):
+        name = found.names[0]
+        if not name.startswith("~") and name != owner.names[0]:
+            found.kind = Kind.MEMBER
+            return found
+    found.kind = Kind.TYPE if found.is_class else Kind.PINNED
+    return found
+
+
+def _is_generic(found: Declaration) -> bool:
+    return re.search(r"<\s*[^\s>]", found.template_header) is not None
+
+
+def _qualifiers(flat: str) -> tuple[str, ...]:
+    return tuple(re.findall(NAME, flat))
+
+
+def _read_type(found: Declaration, text: str, flat: str) -> bool:
+    named = _CLASS.match(flat)
+    if named is None:
+        found.needs_semicolon = _ANY_CLASS.match(flat) is not None and "(" not in flat
+        return found.needs_semicolon
+    found.needs_semicolon = True
+    found.names, found.qualifiers = (named[3],), _qualifiers(named[2])
+    found.has_enumerators = named[1] == "enum"
+    found.is_class = not named[1].startswith("enum")
+    if named[4]:
+        found.kind, found.subject = Kind.SPECIALIZATION, text[named.start(4) : named.end(4)]
+    else:
+        found.kind = Kind.NESTED_TYPE if found.qualifiers else Kind.TYPE
+    return True
+
+
+def _read_alias(found: Declaration, text: str, flat: str) -> bool:
+    if not re.match(r"\s*(?:using|typedef|namespace)\b", flat):
+        return False
+    found.needs_semicolon = True
+    if named := _USING_NAME.match(flat):
+        if named[2] != "operator":
+            found.kind, found.names, found.subject = Kind.ALIAS, (named[2],), text
+            found.imported = named["home"]
+    elif named := _USING_ALIAS.match(flat):
+        found.kind, found.names, found.subject = Kind.ALIAS, (named[1],), text[named.end() :]
+    elif named := _TYPEDEF.match(flat):
+        found.kind, found.names, found.subject = Kind.ALIAS, (named[1],), text
+    return True
+
+
+def _read_declarator(found: Declaration, text: str, flat: str) -> None:
+    flat = _NOT_A_CALL.sub(lambda call: "#" * len(call[0]), flat)
+    before = re.split(r"[(=]", flat, maxsplit=1)[0]
+    rest = flat[len(before) :]
+    is_function = rest.startswith("(")
+    found.needs_semicolon = not is_function
+    # `X<T>::template Y<U> f()` has a keyword inside its return type.
+    named = _DECLARATOR.search(before := before.replace("::template ", "::" + " " * 9))
+    if named is None or named[2] in _TYPE_WORDS or "," in before:
+        return
+    words = set(re.findall(NAME, before[: named.start()]))
+    found.names, found.qualifiers = (named[2],), _qualifiers(named[1])
+    if "template" in words:  # an explicit instantiation
+        return
+    if is_function:
+        found.subject = text[len(before) : len(before) + rest.index(")") + 1]
+        _read_function(found, words, rest, text[: len(before)])
+    elif "," not in rest:
+        _read_variable(found, words, text[named.start(3) : named.end(3)], text[len(before) :])
+
+
+def _read_function(found: Declaration, words: set[str], rest: str, before: str) -> None:
+    name = found.names[0]
+    if name == "static_assert":
+        # It stays with the types that it is about.
+        found.kind, found.names = Kind.OPERATOR, ()
+        found.subject = " ".join(re.findall(CHAIN, found.subject.replace("sizeof", "")))
+        return
+    is_local = words & {"inline", "__inline", "__inline__", "constexpr", "consteval", "static"}
+    if found.is_definition and not (is_local or _is_generic(found)):
+        return
+    if found.qualifiers:
+        found.kind = Kind.MEMBER
+    elif name == "operator":
+        if not re.search(r"operator\s*(?:new|delete)\b", before):
+            found.kind = Kind.OPERATOR
+    elif not words and "-%" in rest:  # a deduction guide
+        found.kind = Kind.ALIAS
+    elif found.is_definition or not _is_initialiser(found.subject, words):
+        found.kind = Kind.FUNCTION
+
+
+def _is_initialiser(parentheses: str, words: set[str]) -> bool:
+    """Whether `T x(…);` may define a variable. A blanked literal leaves only spaces."""
+    literal = re.search(r"\(\s*[\d&{]|\(\s+[,)]", parentheses.split("=")[0])
+    is_stored = bool(words & {"static", "thread_local"}) and not re.search(
+        r"[\w>] +[\w*&]", parentheses
+    )
+    return literal is not None or is_stored
+
+
+def _read_variable(found: Declaration, words: set[str], arguments: str, rest: str) -> None:
+    declared_only = "extern" in words and not rest and not found.is_definition
+    if found.qualifiers:
+        return
+    if arguments:
+        if "constexpr" in words:
+            found.kind, found.subject = Kind.SPECIALIZATION, arguments
+    elif "constexpr" in words or "concept" in words or declared_only or _is_generic(found):
+        found.kind = Kind.CONSTANT
+    elif words & {"static", "const"} and all(map(_PLAIN_DATA.fullmatch, words)):
+        found.kind = Kind.PINNED if _CALL.search(rest) else Kind.DATA

@@ -1,0 +1,100 @@
+"""A step of the graph, and what it has at hand while it runs in its own process."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Result:
+    status: int = 0
+    output: str = ""
+    commands: list[Sequence[str]] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # for verbose output
+    # A failure that the way of compiling may have caused, and not the source.
+    is_doubtful: bool = False
+    seconds: float = 0.0
+
+    @property
+    def was_killed(self) -> bool:
+        """Whether the kernel ended it or a process under it, as it does when memory runs out."""
+        signs = (
+            "Killed signal terminated",
+            "died due to signal 9",
+            "unable to execute command: Killed",
+        )
+        is_reported = (
+            any(sign in self.output for sign in signs) or "\nKilled\n" in f"\n{self.output}"
+        )
+        return self.status in (-signal.SIGKILL, 137) or (self.status != 0 and is_reported)
+
+
+class StepFailedError(Exception):
+    """The step's `Result` says why."""
+
+
+class Shell:
+    """Runs a step's commands, with no real shell: each argument arrives as it is."""
+
+    def __init__(self, root: str, variables: Mapping[str, str]) -> None:
+        self.root = root
+        self.variables = dict(variables)
+        self.result = Result()
+
+    def run(self, argv: Sequence[str], *, capture: bool = False) -> bytes:
+        """With `capture`, standard output is returned and kept out of the step's output."""
+        self.result.commands.append(argv)
+        try:
+            done = subprocess.run(
+                argv,
+                cwd=self.root,
+                env=self.variables,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE if capture else subprocess.STDOUT,
+                check=False,
+            )
+        except OSError as error:
+            raise self.failure(f"{argv[0]}: {error.strerror}") from None
+        printed = done.stderr if capture else done.stdout
+        self.result.output += printed.decode("utf-8", "backslashreplace")
+        if done.returncode != 0:
+            self.result.status = done.returncode
+            raise StepFailedError
+        return done.stdout if capture else b""
+
+    def failure(self, message: str) -> StepFailedError:
+        self.result.status = 1
+        self.result.output += message + os.linesep
+        return StepFailedError()
+
+
+@dataclass(eq=False)
+class Step:
+    label: str
+    # Pickled for the worker, which can import only this package and the standard library.
+    action: Callable[[Shell], object]
+    after: tuple[Step, ...] = ()
+    result: Result | None = None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.result is not None and self.result.status == 0
+
+
+@dataclass(frozen=True)
+class Route:
+    """The steps that make one object. The last of them writes it."""
+
+    steps: tuple[Step, ...]
+    depfiles: tuple[str, ...]
+    # The threads of each step that reads torch's headers whole, for the memory budget.
+    whole_passes: tuple[int, ...] = ()
+
+
+def run_command(argv: Sequence[str], shell: Shell) -> None:
+    shell.run(argv)

@@ -1,0 +1,189 @@
+"""The state of each source and binary during a build, and their dealings with the cache."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..values.commands import Compile, Plan, Recipe
+from ..values.environment import Environment
+from ..values.report import Reporter
+from . import plain
+from .cache.depfiles import parse_depfile, parse_link_trace
+from .cache.inputs import UncacheableError, compile_witness, link_witness
+from .cache.keys import Key, KeyMaker
+from .cache.results import Hit, Results
+from .cache.store import Store, digest_of
+from .cache.witness import Files, Witness
+from .steps import Route, Step
+
+
+@dataclass(eq=False)
+class Unit:
+    """One source of one binary."""
+
+    compile: Compile
+    recipe: Recipe
+    folder: str
+    key: Key | None = None
+    route: Route | None = None  # none when the cache had the object
+    is_fast: bool = False
+    fell_back: bool = False
+
+    @property
+    def object(self) -> str:
+        return os.path.join(self.folder, plain.OBJECT)
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.route.steps if self.route else ()
+
+
+@dataclass(eq=False)
+class Product:
+    recipe: Recipe
+    staged: str
+    units: list[Unit] = field(default_factory=list)
+    link: Step | None = None
+
+
+class Ledger:
+    """The cache as one build uses it. With no store, it has nothing and keeps nothing."""
+
+    def __init__(
+        self,
+        store: Store | None,
+        plan: Plan,
+        scratch: str,
+        environment: Environment,
+        reporter: Reporter,
+    ) -> None:
+        self._reporter = reporter
+        self._scratch = scratch
+        self._framework = plan.framework
+        self._clock_is_fixed = environment.get("SOURCE_DATE_EPOCH") is not None
+        self._results = store and Results(store, plan.root, scratch)
+        self._keys = self._results and KeyMaker(
+            self._results.files, plan.framework, environment.read_by_compilers()
+        )
+
+    def fetch_object(self, unit: Unit, way: str) -> bool:
+        unit.key = self._key(
+            unit.compile.source, lambda keys: keys.for_compile(unit.compile, unit.recipe.name, way)
+        )
+        return self._fetch(
+            "objects", unit.key, unit.recipe, unit.object, f"compiling {unit.compile.source}"
+        )
+
+    def fetch_binary(self, product: Product) -> bool:
+        recipe = product.recipe
+        return self._fetch(
+            "binaries", self._link_key(product), recipe, product.staged, f"linking {recipe.name}"
+        )
+
+    def keep_object(self, unit: Unit, output: str) -> None:
+        def observe(files: Files) -> Witness:
+            assert unit.route is not None
+            listed = [
+                path for depfile in unit.route.depfiles for path in parse_depfile(_text(depfile))
+            ]
+            if not listed:
+                raise UncacheableError("the compiler didn't list its inputs")
+            installed = [each.root for each in (self._framework, unit.recipe.toolkit) if each]
+            return compile_witness(
+                unit.compile,
+                self._lasting(listed),
+                files,
+                installed,
+                clock_is_fixed=self._clock_is_fixed,
+            )
+
+        self._keep("objects", unit.key, unit.recipe, unit.object, output, observe)
+        if unit.fell_back and unit.key and self._results:
+            self._results.store.put("fallbacks", _fallback_key(unit.key), unit.compile.source)
+
+    def keep_binary(self, product: Product, output: str) -> None:
+        def observe(files: Files) -> Witness:
+            traced = parse_link_trace(_text(plain.trace_file(product.staged)))
+            return link_witness(product.recipe.link, self._lasting(traced), files)
+
+        self._keep(
+            "binaries", self._link_key(product), product.recipe, product.staged, output, observe
+        )
+
+    def has_fallen_back(self, unit: Unit) -> bool:
+        if not (unit.key and self._results):
+            return False
+        return self._results.store.get("fallbacks", _fallback_key(unit.key)) is not None
+
+    def step_cache(self, unit: Unit) -> tuple[str, str] | None:
+        """For a route that caches its own steps: the folder, and what all their keys share."""
+        if not (unit.key and self._results):
+            return None
+        shared = {part: value for part, value in unit.key.parts.items() if part not in _NOT_SHARED}
+        return str(self._results.store.top), digest_of(shared)
+
+    def close(self, size_limit: int) -> None:
+        if self._results:
+            store = self._results.store
+            self._results.digests.save()
+            if store.has_grown:
+                store.prune(size_limit)
+            if store.write_error is not None:
+                self._reporter.info(f"not caching in {store.top}: {store.write_error.strerror}")
+
+    def _lasting(self, paths: Sequence[str]) -> dict[str, None]:
+        return dict.fromkeys(path for path in paths if not path.startswith(self._scratch))
+
+    def _link_key(self, product: Product) -> Key | None:
+        objects = [unit.object for unit in product.units]
+        return self._key(product.recipe.name, lambda keys: keys.for_link(product.recipe, objects))
+
+    def _key(self, name: str, make: Callable[[KeyMaker], Key]) -> Key | None:
+        try:
+            return make(self._keys) if self._keys else None
+        except UncacheableError as why:
+            self._reporter.detail(f"not caching {name}: {why}")
+            return None
+
+    def _fetch(
+        self, kind: str, key: Key | None, recipe: Recipe, destination: str, doing: str
+    ) -> bool:
+        if not (key and self._results):
+            return False
+        found = self._results.fetch(kind, key, recipe.toolkit, destination)
+        if isinstance(found, Hit):
+            self._reporter.tool_output(found.output)
+        else:
+            self._reporter.detail(f"{doing}: {found.reason}")
+        return isinstance(found, Hit)
+
+    def _keep(
+        self,
+        kind: str,
+        key: Key | None,
+        recipe: Recipe,
+        made: str,
+        output: str,
+        observe: Callable[[Files], Witness],
+    ) -> None:
+        if key and self._results:
+            try:
+                self._results.keep(kind, key, recipe.toolkit, made, output, observe)
+            except UncacheableError as why:
+                self._reporter.detail(f"not caching {key.name}: {why}")
+
+
+# A step's own command and input text stand for these.
+_NOT_SHARED = ("the source", "the flags or targets")
+
+
+def _fallback_key(key: Key) -> str:
+    """Without the source's contents, so that each edit doesn't pay for a failed attempt again."""
+    return digest_of([key.name, {part: v for part, v in key.parts.items() if part != "the source"}])
+
+
+def _text(path: str) -> str:
+    return os.fsdecode(Path(path).read_bytes())

@@ -1,0 +1,44 @@
+"""Run one step. ninja starts this file as a script: `worker.py NUMBER`, in the graph's folder."""
+
+from __future__ import annotations
+
+import gc
+import os
+import pickle
+import sys
+import time
+import traceback
+from pathlib import Path
+
+DONE = "step done: "
+
+
+def main(number: str) -> int:
+    gc.disable()  # a step is short, and makes many small objects that all stay alive
+    sys.path.append(str(Path(__file__).parents[2]))
+    from cuda_build_ext.execute.steps import Shell, StepFailedError
+
+    Path(f"{number}.started").touch()
+    root, variables = pickle.loads(Path("context").read_bytes())
+    shell = Shell(root, variables)
+    action = pickle.loads(Path(f"{number}.step").read_bytes())
+    folder = os.getcwd()
+    os.chdir(root)
+    started = time.monotonic()
+    try:
+        action(shell)
+    except StepFailedError:
+        pass
+    except OSError as error:
+        shell.failure(str(error))
+    except Exception:
+        shell.failure(traceback.format_exc())
+        shell.result.is_doubtful = True
+    shell.result.seconds = time.monotonic() - started
+    Path(folder, f"{number}.result").write_bytes(pickle.dumps(shell.result))
+    print(f"{DONE}{number}", flush=True)
+    return 1 if shell.result.status else 0
+
+
+if __name__ == "__main__":
+    os._exit(main(sys.argv[1]))  # freeing every object first would only take time

@@ -1,0 +1,1 @@
+"""The ways in: setuptools, the helper functions and the command line."""

@@ -1,0 +1,167 @@
+"""The `build_ext` command."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from setuptools import Extension
+from setuptools import errors as setuptools_errors
+from setuptools.command.build_ext import build_ext
+from setuptools.extension import Library
+
+from .. import pipeline
+from ..execute.scratch import publish
+from ..values.errors import BuildError
+from ..values.request import Binary, Request
+from ..values.settings import setting_names, unknown_key
+from . import hand_over
+from .machine import this_machine
+from .translate import Recorder, to_binary
+
+
+class ExtensionError(setuptools_errors.CompileError, BuildError):
+    """setuptools prints one of its own errors without a traceback."""
+
+
+@contextlib.contextmanager
+def _without_traceback() -> Iterator[None]:
+    try:
+        yield
+    except ExtensionError:
+        raise
+    except BuildError as error:
+        raise ExtensionError(error.summary, *error.details, fix=error.fix) from error
+
+
+class BuildExtension(build_ext):
+    """Builds C++ and CUDA extensions for torch. A drop-in for torch's class of this name."""
+
+    @classmethod
+    def with_options(cls, **options: Any) -> type[BuildExtension]:
+        """A subclass with these options: `no_python_abi_suffix`, `use_ninja`, or any setting."""
+
+        def initialize(self: BuildExtension, *args: Any, **kwargs: Any) -> None:
+            cls.__init__(self, *args, **{**kwargs, **options})
+
+        return type(cls.__name__, (cls,), {"__init__": initialize})
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.no_python_abi_suffix = kwargs.pop("no_python_abi_suffix", False)
+        # It matters only where torch's builder does the compiling.
+        self.use_ninja = kwargs.pop("use_ninja", True)
+        self._settings = {key: kwargs.pop(key) for key in list(kwargs) if key in _SETTING_KEYS}
+        self._machine: pipeline.Machine | None = None
+        super().__init__(*args, **kwargs)
+        self._unknown_options = [key for key in kwargs if key not in _command_options(self)]
+
+    @property
+    def machine(self) -> pipeline.Machine:
+        if self._machine is None:
+            debugging = {"fast": False} if self.debug else {}  # a debugger wants all of torch's API
+            self._machine = this_machine({**self._settings, **debugging}, quiet=not self.verbose)
+            for key in self._unknown_options:
+                problem = unknown_key(f"the option {key}", key, setting_names())
+                self._machine.reporter.warn(str(problem))
+        return self._machine
+
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        # setuptools would skip by mtime. The cache decides by content.
+        self.force = True
+
+    def get_ext_filename(self, fullname: str) -> str:
+        filename: str = super().get_ext_filename(fullname)
+        if not self.no_python_abi_suffix:
+            return filename
+        folder, name = os.path.split(filename)
+        return os.path.join(folder, name.partition(".")[0] + os.path.splitext(name)[1])
+
+    def get_export_symbols(self, ext: Any) -> Any:
+        # A library of torch operators need not have the PyInit_ function that setuptools expects.
+        return ext.export_symbols if os.name == "nt" else super().get_export_symbols(ext)
+
+    def build_extensions(self) -> None:
+        self.check_extensions_list(self.extensions)
+        self._machine = None  # a subclass may have set variables since
+        with _without_traceback():
+            if hand_over.is_needed(self.extensions, self.machine):
+                hand_over.build(self, self.machine)
+            elif type(self).build_extension is BuildExtension.build_extension and not self.shlibs:
+                self._build_together(self.extensions)
+            else:
+                # The override may use each file as soon as its call to super() returns.
+                for extension in self.extensions:
+                    with self._unless_optional(extension):
+                        self._machine = None
+                        self.build_extension(extension)
+
+    def build_extension(self, ext: Extension) -> None:
+        with _without_traceback():
+            if isinstance(ext, Library) or hand_over.is_needed(self.extensions, self.machine):
+                super().build_extension(ext)
+            else:
+                self._build_together([ext])
+
+    def copy_file(self, infile: Any, outfile: Any, *args: Any, **kwargs: Any) -> Any:
+        if not str(infile).endswith(".so") or os.path.isdir(outfile):
+            return super().copy_file(infile, outfile, *args, **kwargs)
+        publish(os.fspath(infile), os.fspath(outfile))
+        return outfile, True
+
+    def copy_extensions_to_source(self) -> None:
+        build_py = self.get_finalized_command("build_py")
+        for extension in self.extensions:
+            name = self.get_ext_fullname(extension.name)
+            filename = self.get_ext_filename(name)
+            if extension.optional and not os.path.exists(os.path.join(self.build_lib, filename)):
+                package = build_py.get_package_dir(name.rpartition(".")[0])
+                _remove(os.path.join(package, os.path.basename(filename)))
+        super().copy_extensions_to_source()
+
+    @contextlib.contextmanager
+    def _unless_optional(self, extension: Extension) -> Iterator[None]:
+        try:
+            yield
+        except (setuptools_errors.CCompilerError, setuptools_errors.BaseError) as error:
+            if not extension.optional:
+                raise
+            self._skip(extension.name, error)
+
+    def _skip(self, name: str, error: Exception) -> None:
+        self.machine.reporter.warn(f"the optional extension {name} was not built: {error}")
+
+    def _build_together(self, extensions: Sequence[Extension]) -> None:
+        binaries = []
+        for extension in extensions:
+            if extension.optional:  # if it fails, an earlier build of it must not be shipped
+                _remove(self.get_ext_fullpath(extension.name))
+            with self._unless_optional(extension):
+                binaries.append(self._describe(extension))
+        jobs = None if isinstance(self.parallel, bool) else self.parallel
+        request = Request(os.getcwd(), tuple(binaries), jobs and int(jobs))
+        for name, error in pipeline.build(request, self.machine).failed.items():
+            self._skip(name, error)
+
+    def _describe(self, extension: Extension) -> Binary:
+        recorder = Recorder(self.compiler)
+        compiler, self.compiler = self.compiler, recorder.compiler
+        try:
+            super().build_extension(extension)
+        finally:
+            self.compiler = compiler
+        return to_binary(extension, recorder, self.machine)
+
+
+_SETTING_KEYS = {name.replace("-", "_") for name in setting_names()}
+
+
+def _command_options(command: build_ext) -> set[str]:
+    return {option[0].rstrip("=").replace("-", "_") for option in command.user_options}
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)

@@ -1,0 +1,195 @@
+"""The one way through: probe, choose, plan, execute."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from .choose.compiler import choose_compiler
+from .choose.jobs import Budget
+from .choose.targets import TARGET_OPTIONS, TargetChooser, Targets
+from .choose.toolkit import choose_toolkit
+from .execute.build import Outcome, execute
+from .execute.cache.store import FORMAT
+from .plan.recipe import Choices, Planner, user_nvcc_options
+from .probe import compilers, gpus, resources, toolkits, torch_install
+from .values.commands import Plan, Recipe
+from .values.environment import Environment
+from .values.errors import BuildError
+from .values.facts import Compiler, Framework, Gpu, Toolkit, Unusable
+from .values.nvcc_options import last_value, read_options
+from .values.report import Reporter
+from .values.request import Binary, Request
+from .values.settings import Settings
+
+_UNCHECKED_HOST = ("-allow-unsupported-compiler", "--allow-unsupported-compiler")
+
+
+def installed_torch(environment: Environment, settings: Settings) -> Framework | None:
+    folder = torch_install.torch_folder()
+    if folder is None:
+        return None
+    memory = settings.cache_dir and os.path.join(settings.cache_dir, FORMAT, "torch")
+    return torch_install.read(folder, environment, memory if settings.cache else None)
+
+
+@dataclass
+class Machine:
+    """This machine as one build sees it. Each fact is probed when first needed, and once."""
+
+    environment: Environment
+    settings: Settings
+    reporter: Reporter
+    framework: Framework | None
+
+    def __post_init__(self) -> None:
+        self._compilers: dict[object, Compiler] = {}
+
+    @cached_property
+    def installed_toolkits(self) -> list[Toolkit | Unusable]:
+        return toolkits.installed(self.environment, self.framework)
+
+    @cached_property
+    def users_toolkit(self) -> Toolkit | Unusable | None:
+        return toolkits.chosen_by_user(self.environment, self.reporter)
+
+    @cached_property
+    def toolkit(self) -> Toolkit:
+        toolkit = choose_toolkit(
+            self.users_toolkit,
+            lambda: self.installed_toolkits,
+            self.framework,
+            self.settings,
+            self.reporter,
+        )
+        against = f" for {self.framework}" if self.framework else ""
+        self.reporter.info(f"CUDA {toolkit.release} in {toolkit.root} ({toolkit.origin}){against}")
+        return toolkit
+
+    @cached_property
+    def gpus(self) -> list[Gpu]:
+        return gpus.visible_gpus(self.environment)
+
+    @property
+    def target_chooser(self) -> TargetChooser:
+        return TargetChooser(
+            self.toolkit, self.framework, lambda: self.gpus, self.reporter, self.settings.strict
+        )
+
+    def targets(self, nvcc_flags: tuple[str, ...] = ()) -> Targets:
+        users_list = self.environment.get("TORCH_CUDA_ARCH_LIST")
+        return self.target_chooser.choose(read_options(nvcc_flags), users_list)
+
+    def budget(self, jobs: int | None = None) -> Budget:
+        count = self.environment.count
+        return Budget(resources.available(), jobs or count("MAX_JOBS"), count("NVCC_THREADS"))
+
+    def choices(self, binary: Binary) -> Choices:
+        toolkit = self.toolkit if binary.needs_toolkit else None
+        host = targets = None
+        if binary.has_cuda_sources:
+            host = self._host_compiler(binary)
+            in_device_link = read_options(binary.device_link_flags or ())
+            has_own = any(each.name in TARGET_OPTIONS for each in read_options(binary.nvcc_flags))
+            extra = [
+                w for each in in_device_link if each.name in TARGET_OPTIONS for w in each.words
+            ]
+            targets = self.targets(binary.nvcc_flags if has_own else tuple(extra))
+            self.reporter.info(f"targets {targets}")
+        # One compiler for everything, unless the user named another or nvcc got a C driver.
+        shares_host = (
+            host and not self.environment.get("CXX") and "++" in os.path.basename(host.path)
+        )
+        has_c = not binary.uses_framework and any(each.endswith(".c") for each in binary.sources)
+        folders = (*toolkit.library_dirs, *self._cuda_wheel_libraries()) if toolkit else ()
+        return Choices(
+            cxx=host if host and shares_host else self._cxx_compiler(binary),
+            cc=self._c_compiler if has_c else None,
+            toolkit=toolkit,
+            host=host,
+            targets=targets,
+            versioned_libraries=toolkits.versioned_libraries(folders),
+        )
+
+    def _cuda_wheel_libraries(self) -> tuple[str, ...]:
+        return self.framework.cuda_library_dirs if self.framework else ()
+
+    def _standard(self, binary: Binary) -> int:
+        return self.framework.cxx_standard if self.framework and binary.uses_framework else 11
+
+    def _cxx_compiler(self, binary: Binary) -> Compiler:
+        standard = self._standard(binary)
+        if standard not in self._compilers:
+            demanded = compilers.from_variable("CXX", self.environment)
+            installed = compilers.installed(self.environment, None)
+            self._compilers[standard] = choose_compiler(
+                demanded, (), installed, None, standard, self.reporter
+            )
+        return self._compilers[standard]
+
+    @cached_property
+    def _c_compiler(self) -> Compiler:
+        demanded = compilers.from_variable("CC", self.environment, "c")
+        usual = (
+            compilers.describe([name], "PATH", self.environment, "c")
+            for name in ("cc", "gcc", "clang")
+        )
+        return choose_compiler(demanded, (), usual, None, 0, self.reporter)
+
+    def _host_compiler(self, binary: Binary) -> Compiler:
+        environment = self.environment
+        before, after = user_nvcc_options(environment)
+        project = read_options(binary.nvcc_flags)
+        named = (
+            ("-ccbin in NVCC_APPEND_FLAGS", last_value(after, "-ccbin")),
+            ("-ccbin in the project's flags", last_value(project, "-ccbin")),
+            ("-ccbin in NVCC_PREPEND_FLAGS", last_value(before, "-ccbin")),
+            ("NVCC_CCBIN", environment.get("NVCC_CCBIN")),
+        )
+        origin, path = next((each for each in named if each[1]), ("", None))
+        unchecked = any(each.name in _UNCHECKED_HOST for each in (*before, *project, *after))
+        key = (path, unchecked, self._standard(binary))
+        if key not in self._compilers:
+            preferred = (compilers.from_variable(name, environment) for name in ("CC", "CXX"))
+            self._compilers[key] = choose_compiler(
+                compilers.describe([path], origin, environment) if path else None,
+                filter(None, preferred),
+                compilers.installed(environment, self.toolkit),
+                replace(self.toolkit, newest_host={}) if unchecked else self.toolkit,
+                self._standard(binary),
+                self.reporter,
+            )
+            self.reporter.detail(f"host compiler {self._compilers[key]}")
+        return self._compilers[key]
+
+
+def plan_binary(binary: Binary, root: str, machine: Machine) -> Recipe:
+    if binary.uses_framework and machine.framework is None:
+        raise torch_install.missing_torch()
+    for source in binary.sources:
+        if not os.path.isfile(os.path.join(root, source)):
+            raise BuildError(
+                f"{binary.name}: the source {source} does not exist", f"looked in: {root}"
+            )
+    framework = machine.framework if binary.uses_framework else None
+    choices = machine.choices(binary)
+    return Planner(root, binary, choices, framework, machine.environment, machine.reporter).recipe()
+
+
+def build(request: Request, machine: Machine) -> Outcome:
+    """Build every binary. An optional one that fails is listed in the outcome, and not raised."""
+    recipes = []
+    skipped = {}
+    for binary in request.binaries:
+        try:
+            recipes.append(plan_binary(binary, request.root, machine))
+        except BuildError as error:
+            if not binary.optional:
+                raise
+            skipped[binary.name] = error
+    plan = Plan(request.root, tuple(recipes), machine.framework)
+    budget = machine.budget(request.jobs)
+    outcome = execute(plan, budget, machine.environment, machine.settings, machine.reporter)
+    outcome.failed.update(skipped)
+    return outcome

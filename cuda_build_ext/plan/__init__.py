@@ -1,0 +1,1 @@
+"""Pure translation of a request and the choices into command lines."""

@@ -1,0 +1,224 @@
+"""The command lines for one binary."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from ..choose.targets import TARGET_OPTIONS, Targets
+from ..values.commands import Compile, Link, Recipe
+from ..values.environment import Environment
+from ..values.facts import Compiler, Framework, Toolkit
+from ..values.nvcc_options import Option, last_value, nvcc_would_mangle, read_options, to_words
+from ..values.report import Reporter
+from ..values.request import CUDA_SUFFIXES, Binary
+from .flags import local_flags, local_path, with_standard
+
+# Naming these with -I would break the compiler's own #include_next.
+_DEFAULT_INCLUDE_DIRS = ("/usr/include",)
+
+
+@dataclass(frozen=True)
+class Choices:
+    cxx: Compiler
+    cc: Compiler | None = None  # for the C sources of a binary that doesn't use the framework
+    toolkit: Toolkit | None = None
+    host: Compiler | None = None
+    targets: Targets | None = None
+    versioned_libraries: Mapping[str, str] = field(default_factory=dict)
+
+
+def user_nvcc_options(environment: Environment) -> tuple[list[Option], list[Option]]:
+    """What goes before and after all other flags. nvcc splits these at blanks only."""
+    before, after = (
+        read_options((environment.get(name) or "").split())
+        for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+    )
+    return before, after
+
+
+@dataclass(frozen=True)
+class Planner:
+    root: str
+    binary: Binary
+    choices: Choices
+    framework: Framework | None
+    environment: Environment
+    reporter: Reporter
+
+    def recipe(self) -> Recipe:
+        sources = dict.fromkeys(local_path(source, self.root) for source in self.binary.sources)
+        return Recipe(
+            name=self.binary.name,
+            output=self.binary.output,
+            compiles=tuple(map(self._compile, sources)),
+            link=self._link(),
+            toolkit=self.choices.toolkit,
+            optional=self.binary.optional,
+        )
+
+    def _local(self, paths: Iterable[str]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(local_path(path, self.root) for path in paths))
+
+    def _compile(self, source: str) -> Compile:
+        if source.endswith(CUDA_SUFFIXES):
+            return self._compile_cuda(source)
+        binary = self.binary
+        compiler, flags, user_flags = self.choices.cxx, list(binary.cxx_flags), "CXXFLAGS"
+        if source.endswith(".c") and self.choices.cc:
+            compiler, user_flags = self.choices.cc, ""
+        else:
+            flags = self._with_standard(flags)
+        flags = [
+            *compiler.flags,
+            *binary.base_flags,
+            *self.environment.words(user_flags),
+            *binary.macros,
+            *self._include_flags(),
+            *self._system_include_flags(),
+            *flags,
+            *self._late_macros(),
+        ]
+        return Compile(
+            source,
+            tuple(local_flags(flags, self.root)),
+            compiler,
+            depends=self._local(binary.depends),
+        )
+
+    def _compile_cuda(self, source: str) -> Compile:
+        assert self.choices.host and self.choices.targets
+        options = read_options(self.binary.nvcc_flags)
+        # In a project's own flag, commas and backslashes are nvcc's syntax. `$` never is.
+        shell_bait = [each for each in options if _invites_shell(each)]
+        verbatim = [f"{each.name}{each.value}" for each in shell_bait]
+        macros = [each for each in self.binary.macros if not _is_mangled_macro(each)]
+        verbatim += [each for each in self.binary.macros if each not in macros]
+        includes = [*self._include_flags(), *self._system_include_flags()]
+        if any(map(nvcc_would_mangle, includes)):
+            verbatim, includes = verbatim + includes, []
+        flags = self._nvcc_flags([*macros, *includes], [o for o in options if o not in shell_bait])
+        return Compile(
+            source,
+            flags,
+            self.choices.host,
+            self.choices.toolkit,
+            verbatim_flags=tuple(local_flags(verbatim, self.root)),
+            target_count=len(self.choices.targets.archs),
+            depends=self._local(self.binary.depends),
+        )
+
+    def _nvcc_flags(self, leading: Iterable[str], options: Iterable[Option]) -> tuple[str, ...]:
+        assert self.choices.host and self.choices.targets
+        before, after = user_nvcc_options(self.environment)
+        flags = [
+            *to_words(before),
+            *leading,
+            # Before the project's flags, so that its -U can undo them.
+            *(self.framework.nvcc_flags if self.framework else ()),
+            "-Xcompiler=-fPIC",
+            *to_words(each for each in options if each.name not in TARGET_OPTIONS),
+            *self._late_macros(),
+            *self.choices.targets.flags,
+            *to_words(after),
+        ]
+        merged = read_options(self._with_standard(local_flags(flags, self.root)))
+        # nvcc warns about a second -std, and takes the last.
+        superseded = [each for each in merged if each.name == "-std"][:-1]
+        kept = [o for o in merged if o.name != "-ccbin" and not any(o is s for s in superseded)]
+        return (*to_words(kept), "-ccbin", self.choices.host.path)
+
+    def _with_standard(self, flags: list[str]) -> list[str]:
+        if self.framework is None:
+            return flags
+        return with_standard(flags, self.framework.cxx_standard, str(self.framework), self.reporter)
+
+    def _late_macros(self) -> tuple[str, ...]:
+        return (*self.binary.late_macros, *(self.framework.defines if self.framework else ()))
+
+    def _include_flags(self) -> list[str]:
+        folders = list(self.binary.include_dirs)
+        folders += self.framework.include_dirs if self.framework else ()
+        if toolkit := self.choices.toolkit:
+            folders += [each for each in toolkit.include_dirs if each not in _DEFAULT_INCLUDE_DIRS]
+            folders += self._from_variables("include")
+        return [f"-I{folder}" for folder in self._local(folders)]
+
+    def _system_include_flags(self) -> list[str]:
+        if self.choices.toolkit is None:
+            return []
+        folders = list(self.choices.toolkit.system_include_dirs)
+        folders += self.framework.cuda_include_dirs if self.framework else ()
+        folders = [each for each in folders if each not in self.choices.toolkit.include_dirs]
+        return [word for folder in self._local(folders) for word in ("-isystem", folder)]
+
+    def _from_variables(self, subfolder: str) -> list[str]:
+        cudnn = self.environment.get("CUDNN_HOME") or self.environment.get("CUDNN_PATH")
+        extra = self.environment.get("CUDA_INC_PATH") if subfolder == "include" else None
+        folders = [extra, cudnn and f"{cudnn}/{subfolder}"]
+        return [each for each in folders if each and each not in _DEFAULT_INCLUDE_DIRS]
+
+    def _library_flags(self) -> list[str]:
+        folders = list(self.binary.library_dirs)
+        folders += self.framework.library_dirs if self.framework else ()
+        if toolkit := self.choices.toolkit:
+            folders += [
+                *toolkit.library_dirs,
+                *self._from_variables("lib64"),
+                *self._from_variables("lib"),
+            ]
+            folders += self.framework.cuda_library_dirs if self.framework else ()
+        return [f"-L{folder}" for folder in self._local(folders)]
+
+    def _link(self) -> Link:
+        binary, choices = self.binary, self.choices
+        libraries = list(binary.libraries)
+        if binary.has_cuda_sources and not any(each.startswith("cudart") for each in libraries):
+            libraries.append("cudart")
+        device_link = self._device_link_flags()
+        if device_link is not None:
+            libraries.append("cudadevrt")
+        trailing = [*(f"-l{name}" for name in libraries), *binary.link_flags]
+        versioned = {
+            f"-l{name}": f"-l:{file}" for name, file in choices.versioned_libraries.items()
+        }
+        is_c = all(source.endswith(".c") for source in binary.sources)
+        linker = choices.cc if choices.cc and is_c else choices.cxx
+        return Link(
+            linker,
+            leading_flags=(*linker.flags, *binary.base_link_flags),
+            trailing_flags=(
+                *self._local(binary.extra_objects),
+                *self._library_flags(),
+                *local_flags((versioned.get(flag, flag) for flag in trailing), self.root),
+            ),
+            device_link_flags=device_link,
+        )
+
+    def _device_link_flags(self) -> tuple[str, ...] | None:
+        options = read_options(self.binary.nvcc_flags)
+        names = {option.name for option in options}
+        is_relocatable = last_value(options, "-rdc") == "true" or names & {"-dc", "--device-c"}
+        flags = self.binary.device_link_flags
+        if not self.binary.has_cuda_sources or (flags is None and not is_relocatable):
+            return None
+        own = [each for each in read_options(flags or ()) if each.name != "-dlink"]
+        if names & {"-dlto", "--dlink-time-opt"} or any("lto_" in each.value for each in options):
+            own += read_options([] if "-dlto" in (flags or ()) else ["-dlto"])
+        linking = self._nvcc_flags(["-dlink", *self._library_flags()], own)
+        # A device link makes machine code from what was compiled to LTO's intermediate form.
+        return tuple(
+            re.sub(r"\blto_(?=\d)", "sm_", flag) if "code=" in flag else flag for flag in linking
+        )
+
+
+def _is_mangled_macro(flag: str) -> bool:
+    """nvcc passes on balanced quotes in a -D, and nothing else that is special."""
+    return nvcc_would_mangle(re.sub(r'"([^"]*)"', r"\1", flag))
+
+
+def _invites_shell(option: Option) -> bool:
+    if option.name == "-D":
+        return re.search(r"(?<!\\)[$`]", option.value) is not None
+    return option.name in ("-I", "-isystem") and re.search(r"[$`'\"]", option.value) is not None

@@ -1,0 +1,1 @@
+"""Read facts about this machine from files and child processes."""

@@ -1,0 +1,1 @@
+"""Plain data. Nothing here touches a file, a process or the environment."""

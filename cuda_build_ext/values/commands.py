@@ -1,0 +1,48 @@
+"""A plan: the commands that make each binary, less the names of their temporary files."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .facts import Compiler, Framework, Toolkit
+
+
+@dataclass(frozen=True)
+class Compile:
+    source: str
+    flags: tuple[str, ...]
+    compiler: Compiler  # nvcc's host compiler, for a CUDA source
+    toolkit: Toolkit | None = None  # set for a CUDA source
+    # Preprocessor flags that nvcc would mangle. They reach its host compiler in a file.
+    verbatim_flags: tuple[str, ...] = ()
+    target_count: int = 1
+    depends: tuple[str, ...] = ()
+
+    @property
+    def program(self) -> str:
+        return self.toolkit.nvcc if self.toolkit else self.compiler.path
+
+
+@dataclass(frozen=True)
+class Link:
+    linker: Compiler
+    leading_flags: tuple[str, ...]
+    trailing_flags: tuple[str, ...]  # after the objects
+    device_link_flags: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    output: str
+    compiles: tuple[Compile, ...]
+    link: Link
+    toolkit: Toolkit | None = None
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    root: str
+    recipes: tuple[Recipe, ...]
+    framework: Framework | None

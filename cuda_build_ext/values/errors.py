@@ -1,0 +1,29 @@
+"""Expected failures. Each says what was found, why it can't work, and what to type."""
+
+from __future__ import annotations
+
+
+class BuildError(RuntimeError):
+    """A build can't go ahead. A RuntimeError, as torch's builder raises."""
+
+    def __init__(self, summary: str, *details: str, fix: str = "") -> None:
+        super().__init__(summary, *details)
+        self.summary = summary
+        self.details = details
+        self.fix = fix
+
+    def __str__(self) -> str:
+        fix = [f"fix:  {self.fix}"] if self.fix else []
+        return "\n  ".join([self.summary, *self.details, *fix])
+
+
+class SettingError(BuildError, ValueError):
+    """A setting, variable or argument has a value that can't be used."""
+
+
+class CompileError(BuildError):
+    """A compiler or linker failed. `output` is what it printed."""
+
+    def __init__(self, summary: str, *details: str, fix: str = "", output: str = "") -> None:
+        super().__init__(summary, *details, fix=fix)
+        self.output = output

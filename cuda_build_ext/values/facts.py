@@ -1,0 +1,90 @@
+"""What the probes find out about a machine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from .arch import Arch
+from .release import Release
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    """An installed CUDA toolkit, as its nvcc describes it."""
+
+    nvcc: str
+    root: str
+    release: Release
+    origin: str  # how it was found, such as "PATH" or "CUDA_HOME"
+    archs: frozenset[Arch] = frozenset()
+    include_dirs: tuple[str, ...] = ()
+    system_include_dirs: tuple[str, ...] = ()
+    library_dirs: tuple[str, ...] = ()
+    # The newest major of each host compiler family that it accepts, where it says.
+    newest_host: Mapping[str, int] = field(default_factory=dict, compare=False)
+    # The files whose contents are its identity.
+    programs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Compiler:
+    path: str
+    family: str  # "gcc" or "clang"
+    release: Release
+    origin: str
+    flags: tuple[str, ...] = ()  # from a value such as CXX="g++ -m64"
+    include_dirs: tuple[str, ...] = ()
+    library_dirs: tuple[str, ...] = ()
+    programs: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.family} {self.release} ({self.path})"
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """A toolkit or compiler that was named or found, and doesn't work."""
+
+    path: str
+    origin: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    arch: Arch
+
+
+@dataclass(frozen=True)
+class Framework:
+    """What an extension is built against."""
+
+    name: str
+    version: str
+    root: str
+    cuda: Release | None
+    cxx_standard: int
+    include_dirs: tuple[str, ...] = ()
+    library_dirs: tuple[str, ...] = ()
+    defines: tuple[str, ...] = ()  # the C++ ABI that its binaries have
+    nvcc_flags: tuple[str, ...] = ()
+    archs: tuple[Arch, ...] = ()
+    # NVIDIA's wheels that were installed with it. They fill the gaps of a bare toolkit.
+    cuda_include_dirs: tuple[str, ...] = ()
+    cuda_library_dirs: tuple[str, ...] = ()
+    revision: str = ""
+    is_rocm: bool = False
+    oldest_python: str = ""  # as a value for Py_LIMITED_API
+    # The folder whose headers the fast path may shorten.
+    shortenable_headers: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+
+@dataclass(frozen=True)
+class Resources:
+    cpus: int
+    memory: int  # bytes that a build may still take

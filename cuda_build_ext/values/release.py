@@ -1,0 +1,23 @@
+"""Release numbers of CUDA and of compilers."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from .errors import SettingError
+
+
+class Release(NamedTuple):
+    major: int
+    minor: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.major}.{self.minor}"
+
+    @classmethod
+    def parse(cls, text: str) -> Release:
+        found = re.fullmatch(r"(\d{1,3})(?:\.(\d{1,3})(?:\.\d+)*)?", text.strip(), re.ASCII)
+        if found is None:
+            raise SettingError(f"{text!r} is not a release number such as 12.8")
+        return cls(int(found[1]), int(found[2] or 0))
