@@ -1,0 +1,110 @@
+"""The projects that the build benchmark compiles."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import shutil
+import subprocess
+import sys
+import tarfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+SAMPLES = Path(__file__).resolve().parents[1] / "sample_ext" / "csrc"
+_TORCH_FREE = """\
+#include <cuda_fp16.h>
+__global__ void scale(__half* x, int n) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) x[i] = __float2half(__half2float(x[i]) * 2.0f);
+}
+void launch(__half* x, int n) { scale<<<(n + 255) / 256, 256>>>(x, n); }
+"""
+
+
+@dataclass(frozen=True)
+class Sdist:
+    project: str
+    version: str
+    sha256: str
+
+    def read(self, downloads: Path) -> bytes:
+        path = downloads / f"{self.project}-{self.version}.tar.gz"
+        if not path.exists():
+            pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-build-isolation"]
+            wanted = ["--no-binary", self.project, f"{self.project}=={self.version}"]
+            subprocess.run([*pip, *wanted, "--dest", downloads], check=True, stdout=sys.stderr)
+        data = path.read_bytes()
+        if hashlib.sha256(data).hexdigest() != self.sha256:
+            raise SystemExit(f"{path} is not the expected file")
+        return data
+
+
+@dataclass(frozen=True)
+class Input:
+    extensions: dict[str, list[str]]
+    # In the CUDA source, the first `old` is inside a kernel's body.
+    kernel_edit: tuple[str, str]
+    sdist: Sdist | None = None
+    text: str = ""
+    cxx_flags: list[str] = field(default_factory=list)
+    nvcc_flags: list[str] = field(default_factory=list)
+
+    @property
+    def sources(self) -> list[str]:
+        return [source for sources in self.extensions.values() for source in sources]
+
+    def write_sources(self, folder: Path, downloads: Path) -> None:
+        folder.mkdir(parents=True)
+        if self.text:
+            (folder / self.sources[0]).write_text(self.text)
+        elif self.sdist is None:
+            shutil.copytree(SAMPLES, folder, dirs_exist_ok=True)
+        else:
+            with tarfile.open(fileobj=io.BytesIO(self.sdist.read(downloads))) as archive:
+                for member in archive:
+                    name = Path(member.name).name
+                    if name in self.sources and (file := archive.extractfile(member)):
+                        (folder / name).write_bytes(file.read())
+
+    def edit_kernel(self, folder: Path) -> None:
+        path = folder / next(each for each in self.sources if each.endswith(".cu"))
+        old, new = self.kernel_edit
+        if old not in path.read_text():
+            raise SystemExit(f"{path} doesn't hold {old!r}")
+        path.write_text(path.read_text().replace(old, new, 1))
+
+
+_CAUSAL = {"causal_attention": ["causal_attention.cu"]}
+_CAUSAL_EDIT = ("T total = 0;", "T total = 1;")
+INPUTS = {
+    "rotary": Input(
+        {"rotary_emb": ["rotary.cpp", "rotary_cuda.cu"]},
+        ("if (row >= shape.rows()) return;", "if (row + 1 >= shape.rows()) return;"),
+    ),
+    "causal-attention": Input(_CAUSAL, _CAUSAL_EDIT),
+    "fast-transformers": Input(
+        {"causal_product_cuda": ["causal_product_cuda.cu"]},
+        ("const int hi = blockIdx.y;", "const int hi = blockIdx.y + 1;"),
+        Sdist(
+            "pytorch-fast-transformers",
+            "0.4.0",
+            "d1826bc31b9dfbcd018998b897667e89fc6566bd3f8c424cda9f0943544f7e90",
+        ),
+    ),
+    "torchsort": Input(
+        {"isotonic_cpu": ["isotonic_cpu.cpp"], "isotonic_cuda": ["isotonic_cuda.cu"]},
+        ("if (b >= batch) {", "if (b + 1 >= batch) {"),
+        Sdist(
+            "torchsort",
+            "0.1.10",
+            "416a7dd2ab88332b27e98318d7fb2e0243b9fb6f1fffcf77760d63103d70dd04",
+        ),
+        cxx_flags=["-fopenmp", "-ffast-math"],
+    ),
+}
+# The fast path can't help these. They show what it costs.
+CONTROLS = {
+    "no-torch-header": Input({"scale": ["scale.cu"]}, ("2.0f", "3.0f"), text=_TORCH_FREE),
+    "falls-back": Input(_CAUSAL, _CAUSAL_EDIT, nvcc_flags=["-Xcompiler=-fno-ident"]),
+}
