@@ -17,8 +17,8 @@ _DATA_LENGTH = re.compile(rb"(?<=fatbinData\[)\d+")
 _DATA_FILE = "device-code.s"
 ASSEMBLY = "host.s"
 SHORTENED = "unit.ii"
-# Where these are used, the position of a line in its file is part of the program.
-_USES_POSITIONS = (b"__builtin_LINE", b"source_location")
+# Where these are used, the position of a line or a blank one is part of the program.
+_USES_POSITIONS = (b"__builtin_LINE", b"source_location", b'R"')
 
 
 def compile_cxx(job: Job, command: Sequence[str], shell: Shell) -> None:
@@ -53,7 +53,10 @@ def make_ptx(job: Job, nvcc: NvccSteps, number: int, shell: Shell) -> None:
 def make_cubin(job: Job, nvcc: NvccSteps, number: int, ptxas: Argv, shell: Shell) -> None:
     shell.variables.update(nvcc.variables)
     ptx = Path(value_after(nvcc.device_passes[number].cicc, "-o")).read_bytes()
-    job.run_once(shell, ptxas, ptx, [value_after(ptxas, "-o")])
+    if "-o" in ptxas:
+        job.run_once(shell, ptxas, ptx, [value_after(ptxas, "-o")])
+    else:  # it only checks PTX that is embedded as it is
+        shell.run(ptxas)
 
 
 def compile_host(job: Job, nvcc: NvccSteps, shell: Shell) -> None:
@@ -71,7 +74,9 @@ def compile_host(job: Job, nvcc: NvccSteps, shell: Shell) -> None:
             ignores_lines = not job.has_debug_info and not any(
                 use in text for use in _USES_POSITIONS
             )
-            if not ignores_lines:
+            if ignores_lines:
+                text = b"\n".join(filter(None, map(bytes.strip, text.splitlines())))
+            else:
                 text = shell.run([*compiler, "-E", "-w"], capture=True)
         argv = [*compiler, "-S", "-o", job.path(ASSEMBLY)]
         job.run_once(shell, argv, text, [job.path(ASSEMBLY)], only_if_silent=ignores_lines)

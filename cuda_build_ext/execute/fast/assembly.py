@@ -27,6 +27,8 @@ def differences(ours: str, plain: str) -> list[str]:
     changed = [
         name for name, bodies in our_symbols.items() if not bodies <= plain_symbols.get(name, set())
     ]
+    if ".init_array" in plain_symbols and ".init_array" not in our_symbols:
+        changed.append(".init_array")
     return sorted({*changed, *(_exported(plain) ^ _exported(ours))})
 
 
