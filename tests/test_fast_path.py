@@ -40,7 +40,7 @@ def test_the_host_registers_every_kernel_that_the_device_has(project):
 
 def test_a_kernel_edit_keeps_the_host_half_and_a_new_target_keeps_the_others(project):
     project.cuda(kernel(device=1)).build()
-    assert "reused host.s" in project.cuda(kernel(device="\n\n2")).build()
+    assert "reused host.s" in project.cuda(kernel(device=2)).build()
     output = project.build(TORCH_CUDA_ARCH_LIST="8.0;9.0")
     assert re.findall(r"reused \S*(\d\d)\.ptx", output) == ["80"]
     reused = project.library().read_bytes()

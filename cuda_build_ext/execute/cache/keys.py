@@ -40,7 +40,7 @@ class Key:
         return digest_of(dict(self.parts))
 
 
-def has_debug_info(compile: Compile) -> bool:
+def _has_debug_info(compile: Compile) -> bool:
     return any(_DEBUG_INFO.fullmatch(word) for word in _words(compile.flags))
 
 
@@ -56,7 +56,7 @@ class KeyMaker:
 
     def for_compile(self, compile: Compile, binary: str, way: str) -> Key:
         flags = [*compile.verbatim_flags, *flags_without_threads(compile)]
-        is_placed = has_debug_info(compile) or needs_stand_in(compile, self.files.root)
+        is_placed = _has_debug_info(compile) or needs_stand_in(compile, self.files.root)
         named = (*compile.depends, *self._named_files(flags))
         parts = {
             **self._common(flags, compile.toolkit),

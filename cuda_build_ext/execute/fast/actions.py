@@ -17,8 +17,6 @@ _DATA_LENGTH = re.compile(rb"(?<=fatbinData\[)\d+")
 _DATA_FILE = "device-code.s"
 ASSEMBLY = "host.s"
 SHORTENED = "unit.ii"
-# Where these are used, the position of a line or a blank one is part of the program.
-_USES_POSITIONS = (b"__builtin_LINE", b"source_location", b'R"')
 
 
 def compile_cxx(job: Job, command: Sequence[str], shell: Shell) -> None:
@@ -67,19 +65,10 @@ def compile_host(job: Job, nvcc: NvccSteps, shell: Shell) -> None:
         shell.run([nvcc.fatbinary[0], "-64", f"--embedded-fatbin={wrapper}"])
         wrapper.write_bytes(_split_wrapper(wrapper.read_bytes(), shell)[0])
         compiler = [word for word in nvcc.host[:-2] if word != "-c"]
-        text, ignores_lines = b"", False
-        if job.step_cache is not None:
-            # Kernel bodies are compiled out of this text, so editing one leaves it as it was.
-            text = shell.run([*compiler, "-E", "-P", "-w"], capture=True)
-            ignores_lines = not job.has_debug_info and not any(
-                use in text for use in _USES_POSITIONS
-            )
-            if ignores_lines:
-                text = b"\n".join(filter(None, map(bytes.strip, text.splitlines())))
-            else:
-                text = shell.run([*compiler, "-E", "-w"], capture=True)
-        argv = [*compiler, "-S", "-o", job.path(ASSEMBLY)]
-        job.run_once(shell, argv, text, [job.path(ASSEMBLY)], only_if_silent=ignores_lines)
+        # Kernel bodies are compiled out of this text, so editing one leaves it as it was.
+        text = shell.run([*compiler, "-E", "-w"], capture=True) if job.step_cache else b""
+        assembly = job.path(ASSEMBLY)
+        job.run_once(shell, [*compiler, "-S", "-o", assembly], text, [assembly])
         checks.require_no_warning_of_a_gap(shell)
 
 

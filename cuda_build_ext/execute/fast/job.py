@@ -19,7 +19,6 @@ class Job:
     torch_include: str
     torch_libraries: tuple[str, ...]
     library_includes: tuple[str, ...]
-    has_debug_info: bool
     # The cache's folder, and the digest of the tools and environment.
     step_cache: tuple[str, str] | None
 
@@ -35,8 +34,6 @@ class Job:
         argv: Sequence[str],
         text: bytes,
         outputs: Sequence[str],
-        *,
-        only_if_silent: bool = False,
     ) -> None:
         """Run a command whose outputs follow from its arguments and `text`, unless it has been."""
         if self.step_cache is None:
@@ -56,11 +53,9 @@ class Job:
             return
         already_printed = len(shell.result.output)
         shell.run(argv)
-        printed = shell.result.output[already_printed:]
-        if not (only_if_silent and printed):
-            made = [Path(path).read_bytes() for path in outputs]
-            about = {"sizes": [len(each) for each in made], "output": printed}
-            store.put("steps", key, about, b"".join(made))
+        made = [Path(path).read_bytes() for path in outputs]
+        about = {"sizes": list(map(len, made)), "output": shell.result.output[already_printed:]}
+        store.put("steps", key, about, b"".join(made))
 
     def _without_folder(self, text: bytes) -> bytes:
         return text.replace(os.fsencode(self.folder), b"")

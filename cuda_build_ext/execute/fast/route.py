@@ -13,7 +13,6 @@ from ...probe.process import ask
 from ...values.commands import Compile, Plan
 from ...values.environment import Environment
 from .. import plain
-from ..cache.keys import has_debug_info
 from ..cache.store import digest_of
 from ..steps import Route, Step
 from . import actions, support, verify
@@ -58,7 +57,6 @@ def fast_route(
         torch_include=headers,
         torch_libraries=framework.library_dirs if framework else (),
         library_includes=(*library_includes, *(framework.cuda_include_dirs if framework else ())),
-        has_debug_info=has_debug_info(compile),
         step_cache=None if compare else step_cache,
     )
     command = plain.command(compile, plan.root, folder)
