@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from .choose.compiler import choose_compiler
 from .choose.jobs import Budget
@@ -12,6 +14,7 @@ from .choose.targets import TARGET_OPTIONS, TargetChooser, Targets
 from .choose.toolkit import choose_toolkit
 from .execute.build import Outcome, execute
 from .execute.cache.store import FORMAT
+from .plan.database import compile_commands
 from .plan.recipe import Choices, Planner, user_nvcc_options
 from .probe import compilers, gpus, resources, toolkits, torch_install
 from .values.commands import Plan, Recipe
@@ -20,7 +23,7 @@ from .values.errors import BuildError
 from .values.facts import Compiler, Framework, Gpu, Toolkit, Unusable
 from .values.nvcc_options import last_value, read_options
 from .values.report import Reporter
-from .values.request import Binary, Request
+from .values.request import CUDA_SUFFIXES, Binary, Request
 from .values.settings import Settings
 
 _UNCHECKED_HOST = ("-allow-unsupported-compiler", "--allow-unsupported-compiler")
@@ -77,9 +80,33 @@ class Machine:
             self.toolkit, self.framework, lambda: self.gpus, self.reporter, self.settings.strict
         )
 
+    @property
+    def users_list(self) -> tuple[str, str] | None:
+        """The list of targets from the environment or the settings, and its origin."""
+        for variable in ("CUDA_BUILD_EXT_ARCHS", "TORCH_CUDA_ARCH_LIST"):
+            if text := self.environment.get(variable):
+                return text, variable
+        return (self.settings.archs, "the setting archs") if self.settings.archs else None
+
     def targets(self, nvcc_flags: tuple[str, ...] = ()) -> Targets:
-        users_list = self.environment.get("TORCH_CUDA_ARCH_LIST")
-        return self.target_chooser.choose(read_options(nvcc_flags), users_list)
+        return self.target_chooser.choose(read_options(nvcc_flags), *self.users_list or (None,))
+
+    def _targets_by_source(self, binary: Binary) -> dict[str, Targets]:
+        own = dict(binary.source_archs)
+        chosen = {}
+        for source in (each for each in binary.sources if each.endswith(CUDA_SUFFIXES)):
+            if listed := own.get(source) or binary.archs:
+                owner = source if source in own else binary.name
+                chosen[source] = self.target_chooser.from_list(listed, f"the archs of {owner}")
+            else:
+                has_own = any(
+                    each.name in TARGET_OPTIONS for each in read_options(binary.nvcc_flags)
+                )
+                chosen[source] = self.targets(
+                    binary.nvcc_flags if has_own else binary.device_link_flags or ()
+                )
+            self.reporter.info(f"targets {chosen[source]}")
+        return chosen
 
     def budget(self, jobs: int | None = None) -> Budget:
         count = self.environment.count
@@ -87,16 +114,7 @@ class Machine:
 
     def choices(self, binary: Binary) -> Choices:
         toolkit = self.toolkit if binary.needs_toolkit else None
-        host = targets = None
-        if binary.has_cuda_sources:
-            host = self._host_compiler(binary)
-            in_device_link = read_options(binary.device_link_flags or ())
-            has_own = any(each.name in TARGET_OPTIONS for each in read_options(binary.nvcc_flags))
-            extra = [
-                w for each in in_device_link if each.name in TARGET_OPTIONS for w in each.words
-            ]
-            targets = self.targets(binary.nvcc_flags if has_own else tuple(extra))
-            self.reporter.info(f"targets {targets}")
+        host = self._host_compiler(binary) if binary.has_cuda_sources else None
         # One compiler for everything, unless the user named another or nvcc got a C driver.
         shares_host = (
             host and not self.environment.get("CXX") and "++" in os.path.basename(host.path)
@@ -108,7 +126,7 @@ class Machine:
             cc=self._c_compiler if has_c else None,
             toolkit=toolkit,
             host=host,
-            targets=targets,
+            targets=self._targets_by_source(binary),
             versioned_libraries=toolkits.versioned_libraries(folders),
         )
 
@@ -189,6 +207,9 @@ def build(request: Request, machine: Machine) -> Outcome:
                 raise
             skipped[binary.name] = error
     plan = Plan(request.root, tuple(recipes), machine.framework)
+    if machine.settings.compile_commands:  # first, so that it is there when a compile fails
+        database = Path(request.root, "compile_commands.json")
+        database.write_text(json.dumps(compile_commands(plan), indent=1) + "\n")
     budget = machine.budget(request.jobs)
     outcome = execute(plan, budget, machine.environment, machine.settings, machine.reporter)
     outcome.failed.update(skipped)

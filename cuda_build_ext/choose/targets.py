@@ -36,12 +36,17 @@ class TargetChooser:
     reporter: Reporter
     strict: bool = False
 
-    def choose(self, project_options: Sequence[Option], users_list: str | None) -> Targets:
+    def choose(
+        self,
+        project_options: Sequence[Option],
+        users_list: str | None,
+        origin: str = "TORCH_CUDA_ARCH_LIST",
+    ) -> Targets:
         own = [option for option in project_options if option.name in TARGET_OPTIONS]
         if own and (targets := self._from_flags(own)):
             return targets
         if users_list is not None:
-            return self.from_list(users_list, "TORCH_CUDA_ARCH_LIST")
+            return self.from_list(users_list, origin)
         if self.gpus():
             names = ", ".join(dict.fromkeys(gpu.name for gpu in self.gpus()))
             return _targets(self._native(), f"for the visible GPUs: {names}")

@@ -100,10 +100,14 @@ def no_toolkit(found: Found, wanted: Release | None, needed_by: str = "") -> Bui
     )
 
 
+def compiler_wheels(release: Release) -> str:
+    # With fewer extras, pip can mix releases whose ptxas and cicc don't agree.
+    return f"cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]=={release}.*"
+
+
 def install_command(release: Release) -> str:
     if release.major >= 13:
-        # With fewer extras, pip can mix releases whose ptxas and cicc don't agree.
-        return f'pip install "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]=={release}.*"'
+        return f'pip install "{compiler_wheels(release)}"'
     if release.major == 12:  # PyPI's nvcc wheels before 13 hold only ptxas
         return f"conda install -c conda-forge cuda-nvcc={release} cuda-version={release}"
     return f"install CUDA {release} from https://developer.nvidia.com/cuda-toolkit-archive"

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..choose.jobs import Budget
-from ..values.commands import Plan
+from ..values.commands import Plan, Recipe
 from ..values.environment import Environment
 from ..values.errors import BuildError, CompileError
 from ..values.report import Reporter
@@ -20,7 +20,7 @@ from .cache.store import Store
 from .fast.route import NotFastError, fast_path_version, fast_route
 from .graph import run_graph
 from .scratch import publish, scratch_folder
-from .steps import Result, Step
+from .steps import Result, Route, Step
 from .work import Ledger, Product, Unit
 
 
@@ -28,6 +28,7 @@ from .work import Ledger, Product, Unit
 class Outcome:
     compiled: int = 0
     cached: int = 0
+    built: dict[str, Recipe] = field(default_factory=dict)
     failed: dict[str, BuildError] = field(default_factory=dict)  # optional binaries, by name
 
 
@@ -94,6 +95,7 @@ class _Build:
         # Nothing is published until every binary that must exist does.
         for product in self.products:
             publish(product.staged, os.path.join(self.plan.root, product.recipe.output))
+            self.outcome.built[product.recipe.name] = product.recipe
         return self.outcome
 
     def _take_from_cache(self) -> list[Unit]:
@@ -115,11 +117,11 @@ class _Build:
         return missing
 
     def _choose_route(self, unit: Unit) -> None:
-        compile, root = unit.compile, self.plan.root
+        compile = unit.compile
         threads = self.budget.nvcc_threads(self.outcome.compiled, compile.target_count)
         if not self.budget.threads:
             threads = min(threads, plain.projects_threads(compile) or threads)
-        unit.route, unit.is_fast = plain.plain_route(compile, root, unit.folder, threads), False
+        unit.route, unit.is_fast = self._plain_route(unit, threads), False
         if not self.settings.fast or unit.fell_back:
             return
         try:
@@ -137,6 +139,12 @@ class _Build:
             unit.is_fast = True
         except NotFastError as why:
             self.reporter.detail(f"no fast path for {compile.source}: {why}")
+
+    def _plain_route(self, unit: Unit, threads: int) -> Route:
+        is_fixed = self.environment.get("SOURCE_DATE_EPOCH") is not None
+        return plain.plain_route(
+            unit.compile, self.plan.root, unit.folder, threads, reproducible=is_fixed
+        )
 
     def _add_link(self, product: Product) -> None:
         last_steps = [unit.steps[-1] for unit in product.units if unit.steps]
@@ -200,7 +208,7 @@ class _Build:
     def _retry_alone(self, step: Step, product: Product, unit: Unit | None) -> None:
         self.budget = self.budget.halved()
         if unit is not None and not unit.is_fast:
-            unit.route = plain.plain_route(unit.compile, self.plan.root, unit.folder, threads=1)
+            unit.route = self._plain_route(unit, threads=1)
             self._add_link(product)
             step = unit.steps[0]
         self.retried_alone.add(step)

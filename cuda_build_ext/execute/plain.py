@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import zlib
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -15,10 +16,13 @@ from ..values.release import Release
 from .steps import Route, Shell, Step, run_command
 
 THREADS_SINCE = Release(11, 2)
+_SEED_SINCE = Release(13, 0)
 OBJECT = "unit.o"
 
 
-def plain_route(compile: Compile, root: str, folder: str, threads: int) -> Route:
+def plain_route(
+    compile: Compile, root: str, folder: str, threads: int, *, reproducible: bool
+) -> Route:
     depfile = os.path.join(folder, "plain.d")
     argv = [
         *command(compile, root, folder),
@@ -28,6 +32,19 @@ def plain_route(compile: Compile, root: str, folder: str, threads: int) -> Route
         "-o",
         os.path.join(folder, OBJECT),
     ]
+    if compile.toolkit and reproducible and not needs_stand_in(compile, root):
+        # nvcc derives names from its input's full path, and from those of its temporary files.
+        at = argv.index("-c") + 1
+        argv[at : at + 1] = [
+            "-x",
+            "cu",
+            os.devnull,
+            "-include",
+            compile.source,
+            "--objdir-as-tempdir",
+        ]
+        if compile.toolkit.release >= _SEED_SINCE:
+            argv.append(f"-frandom-seed={zlib.crc32(os.fsencode(compile.source))}")
     if compile.toolkit and compile.toolkit.release >= THREADS_SINCE:
         argv += ["--threads", str(threads)]
     step = Step(compile.source, partial(run_command, argv))
@@ -99,7 +116,7 @@ def _link(recipe: Recipe, objects: list[str], output: str, shell: Shell) -> None
     if link.device_link_flags is not None and recipe.toolkit is not None:
         flags = [_aliased(flag, output, at) for at, flag in enumerate(link.device_link_flags)]
         linked = output + ".dlink.o"
-        shell.run([recipe.toolkit.nvcc, *objects, *flags, "-o", linked])
+        shell.run([recipe.toolkit.nvcc, *objects, *flags, "--objdir-as-tempdir", "-o", linked])
         objects = [*objects, linked]
     argv = [link.linker.path, *link.leading_flags, *objects, *link.trailing_flags, "-o", output]
     Path(trace_file(output)).write_bytes(shell.run([*argv, "-Wl,-t"], capture=True))

@@ -135,7 +135,9 @@ class Ledger:
                 self._reporter.info(f"not caching in {store.top}: {store.write_error.strerror}")
 
     def _lasting(self, paths: Sequence[str]) -> dict[str, None]:
-        return dict.fromkeys(path for path in paths if not path.startswith(self._scratch))
+        return dict.fromkeys(
+            path for path in paths if not path.startswith((self._scratch, os.devnull))
+        )
 
     def _link_key(self, product: Product) -> Key | None:
         objects = [unit.object for unit in product.units]

@@ -14,11 +14,14 @@ from setuptools.extension import Library
 
 from .. import pipeline
 from ..execute.scratch import publish
+from ..values.commands import Recipe
 from ..values.errors import BuildError
 from ..values.request import Binary, Request
-from ..values.settings import setting_names, unknown_key
-from . import hand_over
+from ..values.settings import Settings
+from ..values.tables import key_names, unknown_key
+from . import hand_over, import_check
 from .machine import this_machine
+from .shipped import project_files
 from .translate import Recorder, to_binary
 
 
@@ -54,6 +57,7 @@ class BuildExtension(build_ext):
         self.use_ninja = kwargs.pop("use_ninja", True)
         self._settings = {key: kwargs.pop(key) for key in list(kwargs) if key in _SETTING_KEYS}
         self._machine: pipeline.Machine | None = None
+        self.built: dict[str, Recipe] = {}
         super().__init__(*args, **kwargs)
         self._unknown_options = [key for key in kwargs if key not in _command_options(self)]
 
@@ -63,7 +67,7 @@ class BuildExtension(build_ext):
             debugging = {"fast": False} if self.debug else {}  # a debugger wants all of torch's API
             self._machine = this_machine({**self._settings, **debugging}, quiet=not self.verbose)
             for key in self._unknown_options:
-                problem = unknown_key(f"the option {key}", key, setting_names())
+                problem = unknown_key(f"the option {key}", key, key_names(Settings))
                 self._machine.reporter.warn(str(problem))
         return self._machine
 
@@ -112,14 +116,33 @@ class BuildExtension(build_ext):
         return outfile, True
 
     def copy_extensions_to_source(self) -> None:
-        build_py = self.get_finalized_command("build_py")
         for extension in self.extensions:
-            name = self.get_ext_fullname(extension.name)
-            filename = self.get_ext_filename(name)
-            if extension.optional and not os.path.exists(os.path.join(self.build_lib, filename)):
-                package = build_py.get_package_dir(name.rpartition(".")[0])
-                _remove(os.path.join(package, os.path.basename(filename)))
+            built, in_place = self._locations(extension)
+            import_check.remove(in_place)
+            if extension.optional and not os.path.exists(built):
+                _remove(in_place)
         super().copy_extensions_to_source()
+
+    def get_source_files(self) -> list[str]:
+        """With the headers, so that an sdist is complete."""
+        self.check_extensions_list(self.extensions)
+        shipped = (path for extension in self.extensions for path in project_files(extension))
+        listed = (path for path in super().get_source_files() if not os.path.isabs(path))
+        return list(dict.fromkeys([*listed, *shipped]))
+
+    def copies_of(self, extension: Extension) -> list[str]:
+        """Where a finished build has put it."""
+        built, in_place = self._locations(extension)
+        return list(filter(os.path.exists, [built, in_place] if self.inplace else [built]))
+
+    def _locations(self, extension: Extension) -> tuple[str, str]:
+        """In the build folder, and in the source tree."""
+        name = self.get_ext_fullname(extension.name)
+        filename = self.get_ext_filename(name)
+        package = self.get_finalized_command("build_py").get_package_dir(name.rpartition(".")[0])
+        return os.path.join(self.build_lib, filename), os.path.join(
+            package, os.path.basename(filename)
+        )
 
     @contextlib.contextmanager
     def _unless_optional(self, extension: Extension) -> Iterator[None]:
@@ -142,7 +165,9 @@ class BuildExtension(build_ext):
                 binaries.append(self._describe(extension))
         jobs = None if isinstance(self.parallel, bool) else self.parallel
         request = Request(os.getcwd(), tuple(binaries), jobs and int(jobs))
-        for name, error in pipeline.build(request, self.machine).failed.items():
+        outcome = pipeline.build(request, self.machine)
+        self.built.update(outcome.built)
+        for name, error in outcome.failed.items():
             self._skip(name, error)
 
     def _describe(self, extension: Extension) -> Binary:
@@ -155,7 +180,7 @@ class BuildExtension(build_ext):
         return to_binary(extension, recorder, self.machine)
 
 
-_SETTING_KEYS = {name.replace("-", "_") for name in setting_names()}
+_SETTING_KEYS = {name.replace("-", "_") for name in key_names(Settings)}
 
 
 def _command_options(command: build_ext) -> set[str]:

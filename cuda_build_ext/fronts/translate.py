@@ -15,7 +15,7 @@ from setuptools import Extension
 from ..pipeline import Machine
 from ..values.errors import SettingError
 from ..values.request import CUDA_SUFFIXES, Binary
-from ..values.settings import unknown_key
+from ..values.tables import unknown_key
 from .extension import TorchExtension
 
 _FLAG_GROUPS = ("cxx", "nvcc", "nvcc_dlink", "sycl")
@@ -62,6 +62,8 @@ def to_binary(extension: Extension, recorder: Recorder, machine: Machine) -> Bin
         base_flags=(*_base_flags(compiler.compiler_so, machine), *debug),
         cxx_flags=groups["cxx"],
         nvcc_flags=(*debug, *groups["nvcc"]),
+        archs=getattr(extension, "archs", None),
+        source_archs=tuple(getattr(extension, "source_archs", {}).items()),
         late_macros=_torch_macros(extension, [*macros, *groups["cxx"], *groups["nvcc"]], machine),
         device_link_flags=groups.get("nvcc_dlink"),
         base_link_flags=(*_flags_of(compiler.linker_so), *debug),

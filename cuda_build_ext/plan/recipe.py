@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ..choose.targets import TARGET_OPTIONS, Targets
+from ..values.arch import canonical
 from ..values.commands import Compile, Link, Recipe
 from ..values.environment import Environment
 from ..values.facts import Compiler, Framework, Toolkit
@@ -25,7 +26,7 @@ class Choices:
     cc: Compiler | None = None  # for the C sources of a binary that doesn't use the framework
     toolkit: Toolkit | None = None
     host: Compiler | None = None
-    targets: Targets | None = None
+    targets: Mapping[str, Targets] = field(default_factory=dict)  # by CUDA source
     versioned_libraries: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -48,22 +49,23 @@ class Planner:
     reporter: Reporter
 
     def recipe(self) -> Recipe:
-        sources = dict.fromkeys(local_path(source, self.root) for source in self.binary.sources)
+        sources = {local_path(source, self.root): source for source in self.binary.sources}
         return Recipe(
             name=self.binary.name,
             output=self.binary.output,
-            compiles=tuple(map(self._compile, sources)),
+            compiles=tuple(self._compile(local, given) for local, given in sources.items()),
             link=self._link(),
             toolkit=self.choices.toolkit,
+            archs=canonical(arch for each in self.choices.targets.values() for arch in each.archs),
             optional=self.binary.optional,
         )
 
     def _local(self, paths: Iterable[str]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(local_path(path, self.root) for path in paths))
 
-    def _compile(self, source: str) -> Compile:
+    def _compile(self, source: str, as_given: str) -> Compile:
         if source.endswith(CUDA_SUFFIXES):
-            return self._compile_cuda(source)
+            return self._compile_cuda(source, self.choices.targets[as_given])
         binary = self.binary
         compiler, flags, user_flags = self.choices.cxx, list(binary.cxx_flags), "CXXFLAGS"
         if source.endswith(".c") and self.choices.cc:
@@ -87,8 +89,8 @@ class Planner:
             depends=self._local(binary.depends),
         )
 
-    def _compile_cuda(self, source: str) -> Compile:
-        assert self.choices.host and self.choices.targets
+    def _compile_cuda(self, source: str, targets: Targets) -> Compile:
+        assert self.choices.host
         options = read_options(self.binary.nvcc_flags)
         # In a project's own flag, commas and backslashes are nvcc's syntax. `$` never is.
         shell_bait = [each for each in options if _invites_shell(each)]
@@ -98,19 +100,23 @@ class Planner:
         includes = [*self._include_flags(), *self._system_include_flags()]
         if any(map(nvcc_would_mangle, includes)):
             verbatim, includes = verbatim + includes, []
-        flags = self._nvcc_flags([*macros, *includes], [o for o in options if o not in shell_bait])
+        flags = self._nvcc_flags(
+            [*macros, *includes], [o for o in options if o not in shell_bait], targets.flags
+        )
         return Compile(
             source,
             flags,
             self.choices.host,
             self.choices.toolkit,
             verbatim_flags=tuple(local_flags(verbatim, self.root)),
-            target_count=len(self.choices.targets.archs),
+            target_count=len(targets.archs),
             depends=self._local(self.binary.depends),
         )
 
-    def _nvcc_flags(self, leading: Iterable[str], options: Iterable[Option]) -> tuple[str, ...]:
-        assert self.choices.host and self.choices.targets
+    def _nvcc_flags(
+        self, leading: Iterable[str], options: Iterable[Option], targets: Iterable[str]
+    ) -> tuple[str, ...]:
+        assert self.choices.host
         before, after = user_nvcc_options(self.environment)
         flags = [
             *to_words(before),
@@ -120,7 +126,7 @@ class Planner:
             "-Xcompiler=-fPIC",
             *to_words(each for each in options if each.name not in TARGET_OPTIONS),
             *self._late_macros(),
-            *self.choices.targets.flags,
+            *targets,
             *to_words(after),
         ]
         merged = read_options(self._with_standard(local_flags(flags, self.root)))
@@ -206,7 +212,11 @@ class Planner:
         own = [each for each in read_options(flags or ()) if each.name != "-dlink"]
         if names & {"-dlto", "--dlink-time-opt"} or any("lto_" in each.value for each in options):
             own += read_options([] if "-dlto" in (flags or ()) else ["-dlto"])
-        linking = self._nvcc_flags(["-dlink", *self._library_flags()], own)
+        lists = dict.fromkeys(each.flags for each in self.choices.targets.values())
+        targets = to_words(
+            dict.fromkeys(option for flags in lists for option in read_options(flags))
+        )
+        linking = self._nvcc_flags(["-dlink", *self._library_flags()], own, targets)
         # A device link makes machine code from what was compiled to LTO's intermediate form.
         return tuple(
             re.sub(r"\blto_(?=\d)", "sm_", flag) if "code=" in flag else flag for flag in linking

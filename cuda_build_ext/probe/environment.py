@@ -11,14 +11,19 @@ from typing import Any
 
 import platformdirs
 
+from ..values.declared import DeclaredExtension, read_extensions
 from ..values.environment import Environment
 from ..values.errors import SettingError
-from ..values.settings import VARIABLE_PREFIX, Settings, setting_names
+from ..values.settings import VARIABLE_PREFIX, Settings
+from ..values.tables import TypedNumber, key_names, unknown_key
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
+
+_PLACE = "pyproject.toml: tool.cuda-build-ext"
+_LISTED = "extensions"
 
 
 def read_environment() -> Environment:
@@ -48,11 +53,13 @@ def read_settings(
     """The environment overrides `options`, which override the project's pyproject.toml."""
     settings = Settings()
     if project is not None:
-        table = _project_table(os.path.join(project, "pyproject.toml"))
-        settings = settings.updated(table, lambda key: f"pyproject.toml: tool.cuda-build-ext.{key}")
+        table = {name: value for name, value in _project_table(project).items() if name != _LISTED}
+        if unknown := [name for name in table if name.lower().startswith("ext")]:
+            raise unknown_key(f"{_PLACE}.{unknown[0]}", unknown[0], [_LISTED])
+        settings = settings.updated(table, lambda key: f"{_PLACE}.{key}")
     settings = settings.updated(options or {}, lambda key: f"the option {key}")
     variables = {
-        name: value for name in setting_names() if (value := environment.get(_variable(name)))
+        name: value for name in key_names(Settings) if (value := environment.get(_variable(name)))
     }
     settings = settings.updated(variables, _variable)
     folder = settings.cache_dir or platformdirs.user_cache_dir("cuda-build-ext", appauthor=False)
@@ -64,15 +71,26 @@ def _variable(setting: str) -> str:
     return VARIABLE_PREFIX + setting.upper().replace("-", "_")
 
 
-def _project_table(path: str) -> Mapping[str, Any]:
+def declared_extensions(project: str) -> tuple[DeclaredExtension, ...]:
+    return read_extensions(_project_table(project).get(_LISTED, []), f"{_PLACE}.{_LISTED}")
+
+
+def _project_table(project: str) -> Mapping[str, Any]:
+    path = os.path.join(project, "pyproject.toml")
     try:
         with open(path, encoding="utf-8-sig") as file:
-            document = tomllib.loads(file.read())
+            document = tomllib.loads(file.read(), parse_float=TypedNumber)
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError) as error:
+    except UnicodeDecodeError:
+        raise SettingError(f"{path} is not UTF-8 text", fix="save it as UTF-8") from None
+    except (OSError, ValueError, RecursionError) as error:
         raise SettingError(f"{path} can't be read: {error}") from None
-    table = document.get("tool", {}).get("cuda-build-ext", {})
-    if not isinstance(table, dict):
-        raise SettingError(f"{path}: tool.cuda-build-ext must be a table")
-    return table
+    tools = document.get("tool")
+    for name, table in tools.items() if isinstance(tools, dict) else ():
+        if name.lower().replace("_", "-") == "cuda-build-ext":
+            if name != "cuda-build-ext":
+                raise unknown_key(f"pyproject.toml: tool.{name}", name, ["cuda-build-ext"])
+            if not isinstance(table, dict):
+                raise SettingError(f"{_PLACE} must be a table")
+    return tools.get("cuda-build-ext", {}) if isinstance(tools, dict) else {}  # type: ignore[no-any-return]

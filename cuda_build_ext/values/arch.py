@@ -104,6 +104,17 @@ def canonical(archs: Iterable[Arch]) -> tuple[Arch, ...]:
     return tuple(sorted(arch.with_ptx(ptx) for arch, ptx in merged.items()))
 
 
+def can_run(built: Arch, gpu: Arch) -> bool:
+    """Whether code for this target runs on that GPU."""
+    if built.capability == gpu.capability:
+        return True
+    if built.suffix == "a" or built.capability > gpu.capability:
+        return False
+    if built.ptx and not built.suffix:
+        return True
+    return built.major == gpu.major and not (built.is_tegra or gpu.is_tegra)
+
+
 def format_list(archs: Iterable[Arch]) -> str:
     return ";".join(map(str, archs))
 

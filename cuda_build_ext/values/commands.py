@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .arch import Arch
 from .facts import Compiler, Framework, Toolkit
 
 
@@ -38,6 +39,7 @@ class Recipe:
     compiles: tuple[Compile, ...]
     link: Link
     toolkit: Toolkit | None = None
+    archs: tuple[Arch, ...] = ()
     optional: bool = False
 
 

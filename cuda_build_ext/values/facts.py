@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -82,6 +83,14 @@ class Framework:
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"
+
+    @property
+    def release(self) -> Release:
+        return Release(*map(int, re.findall(r"\d+", self.version)[:2]))
+
+    @property
+    def has_cxx11_abi(self) -> bool:
+        return "-D_GLIBCXX_USE_CXX11_ABI=0" not in self.defines
 
 
 @dataclass(frozen=True)

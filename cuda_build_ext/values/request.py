@@ -19,6 +19,8 @@ class Binary:
     base_flags: tuple[str, ...] = ()  # before all others, for C and C++ sources
     cxx_flags: tuple[str, ...] = ()
     nvcc_flags: tuple[str, ...] = ()
+    archs: str | None = None  # the targets that the project needs, as a list
+    source_archs: tuple[tuple[str, str], ...] = ()
     late_macros: tuple[str, ...] = ()  # after the project's flags
     device_link_flags: tuple[str, ...] | None = None
     base_link_flags: tuple[str, ...] = ("-shared",)

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from ... import __version__
 from ...values.errors import BuildError
 from ..machine import write_message
-from . import archs, cache
+from . import archs, cache, init
 
-_SUBCOMMANDS = (archs, cache)
+_SUBCOMMANDS = (archs, cache, init)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

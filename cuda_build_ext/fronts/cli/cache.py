@@ -9,7 +9,7 @@ from typing import Any
 from ...execute.cache.store import Store
 from ...probe.environment import read_environment, read_settings
 from ...values.errors import BuildError
-from ...values.settings import parse_size
+from ...values.tables import parse_size
 
 
 def add_to(subcommands: Any) -> None:

@@ -1,0 +1,1 @@
+"""The PEP 517 and PEP 660 backend, over setuptools."""

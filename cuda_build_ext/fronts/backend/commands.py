@@ -1,0 +1,124 @@
+"""What the backend adds to setuptools' commands. It is mixed into the project's own, if any."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from setuptools import Extension
+
+from ...values.record import RECORD_FILE
+from ...values.request import Binary
+from .. import import_check
+from ..build_ext import BuildExtension
+from . import compatibility
+
+if TYPE_CHECKING:
+    from .project import Project
+
+is_import_check = import_check.is_import_check
+
+
+def install(project: Project) -> None:
+    distribution = project.distribution
+    if project.purpose.name != "SDIST":
+        # Nothing is written into the source tree, and no earlier build's files can be packaged.
+        for command, option in (("build", "build_base"), ("egg_info", "egg_base")):
+            distribution.get_option_dict(command).setdefault(
+                option, ("cuda-build-ext", project.scratch)
+            )
+    if tag := compatibility.abi3_tag(project.extensions, project.machine.framework):
+        distribution.get_option_dict("bdist_wheel").setdefault(
+            "py_limited_api", ("cuda-build-ext", tag)
+        )
+    mixins = {"build_py": _BuildPy}
+    if project.extensions:
+        mixins.update(build_ext=_BuildExt, bdist_wheel=_BdistWheel)  # type: ignore[arg-type]
+    for name, mixin in mixins.items():
+        base = distribution.get_command_class(name)
+        bases = (mixin, base) if name != "build_ext" else (mixin, *_builder_bases(base))
+        distribution.cmdclass[name] = type(name, bases, {"project": project})
+
+
+def _builder_bases(own: type) -> tuple[type, ...]:
+    if issubclass(own, BuildExtension):
+        return (own,)
+    if any(each.__module__ == "torch.utils.cpp_extension" for each in own.__mro__):
+        raise SystemExit(
+            "error: this backend builds with its own BuildExtension, and setup.py uses torch's\n"
+            "  fix:  from cuda_build_ext import BuildExtension, CppExtension, CUDAExtension"
+        )
+    # A project's own subclass of setuptools' command comes first, and reaches ours by super().
+    return (BuildExtension,) if issubclass(BuildExtension, own) else (own, BuildExtension)
+
+
+class _BuildPy:
+    def find_package_modules(self, package: str, package_dir: str) -> list[tuple[str, str, str]]:
+        """Less the import checks that an editable install left in the source tree."""
+        modules = super().find_package_modules(package, package_dir)  # type: ignore[misc]
+        return [each for each in modules if not is_import_check(each[2])]
+
+
+class _BuildExt(BuildExtension if TYPE_CHECKING else object):  # type: ignore[misc]
+    project: Project
+
+    def _describe(self, extension: Extension) -> Binary:
+        binary: Binary = super()._describe(extension)
+        if self.editable_mode:
+            return binary
+        for path in _run_paths(binary.link_flags):
+            self.machine.reporter.warn(f"{binary.name} has this machine's {path} in its RPATH")
+        return replace(binary, base_link_flags=tuple(_without_run_paths(binary.base_link_flags)))
+
+    def run(self) -> None:
+        super().run()
+        self.project.has_compiled = bool(self.built)
+        record = self.project.record(self.built)
+        for extension in self.extensions:
+            if (
+                record
+                and compatibility.uses_torch(extension)
+                and self.machine.settings.import_check
+            ):
+                name = self.get_ext_fullname(extension.name)
+                for library in self.copies_of(extension):
+                    import_check.write(library, name, self.distribution.get_name(), record)
+
+    def get_output_mapping(self) -> dict[str, str]:
+        """A strict editable install links each file that is listed here."""
+        mapping: dict[str, str] = super().get_output_mapping()
+        for built, in_place in list(mapping.items()):
+            if (check := import_check.path_for(in_place)).exists():
+                mapping[str(import_check.path_for(built))] = str(check)
+        return mapping
+
+
+class _BdistWheel:
+    project: Project
+
+    def write_wheelfile(self, wheelfile_base: str, *arguments: Any, **keywords: Any) -> None:
+        super().write_wheelfile(wheelfile_base, *arguments, **keywords)  # type: ignore[misc]
+        built = self.project.distribution.get_command_obj("build_ext").built
+        if record := self.project.record(built):
+            Path(wheelfile_base, RECORD_FILE).write_text(record.to_json(), encoding="utf-8")
+
+
+_RUN_PATH = re.compile(r",(?:--?rpath[,=]|-R,?)(/[^,]*)")
+
+
+def _without_run_paths(flags: Sequence[str]) -> Iterator[str]:
+    """Python's and conda's link flags name this machine's folders."""
+    joined = "\0".join(flags).replace("-Wl,-rpath\0-Wl,", "-Wl,-rpath,")
+    for flag in joined.split("\0"):
+        kept = _RUN_PATH.sub("", flag) if flag.startswith("-Wl,") else flag
+        if kept not in ("-Wl", ""):
+            yield kept
+
+
+def _run_paths(flags: Sequence[str]) -> list[str]:
+    found = _RUN_PATH.findall(",".join(flags).replace("-Xlinker,", ""))
+    return [each for each in found if os.path.isabs(each)]
