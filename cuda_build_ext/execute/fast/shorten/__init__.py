@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from . import reach, regions, split
 from .declaration import Declaration, Kind
+from .host_bodies import EMPTY_BODY, HostBodies
 from .index import Index
 from .regions import Owner, UnreadableError
 
@@ -28,7 +29,7 @@ class Shortened:
     missing_names: frozenset[str] = frozenset()
 
 
-def shorten(text: str, torch_include: str, library_includes: Sequence[str]) -> Shortened:
+def shorten(text: str, torch_include: str, library_includes: Sequence[str], *, for_device: bool = False) -> Shortened:
     """`text` is a preprocessor's output, decoded as Latin-1. Every line keeps its number."""
     code = regions.mask(text)
     runs = regions.runs(text, code, torch_include, library_includes)
@@ -42,7 +43,9 @@ def shorten(text: str, torch_include: str, library_includes: Sequence[str]) -> S
     user_code = code_of(Owner.USER)
     if _USES_COLUMNS.search(user_code):
         raise UnreadableError("it asks for column numbers, which preprocessing changes")
-    removed = reach.unneeded(code, Index(code, outline), user_code, code_of(Owner.LIBRARY))
+    host_bodies = HostBodies(text, code) if for_device else None
+    index = Index(code, outline)
+    removed, emptied = reach.unneeded(code, index, user_code, code_of(Owner.LIBRARY), host_bodies)
     kept = set(outline.declarations).difference(removed)
     # A name is missing if none of its declarations is left, or an overload or a class's body isn't.
     partial = (
@@ -51,24 +54,26 @@ def shorten(text: str, torch_include: str, library_includes: Sequence[str]) -> S
         if each.kind is Kind.FUNCTION or (each.kind is Kind.TYPE and each.is_definition)
     )
     missing = (_names(removed) - _names(kept)) | _names(partial)
-    return Shortened(_without(text, removed), _names(removed), missing)
+    cuts = [(each.start, each.end, "") for each in removed]
+    cuts += [(each.body_start, each.end, EMPTY_BODY) for each in emptied]
+    return Shortened(_without(text, cuts), _names(removed), missing)
 
 
 def _names(declarations: Iterable[Declaration]) -> frozenset[str]:
     return frozenset(name for each in declarations for name in each.names)
 
 
-def _without(text: str, removed: Iterable[Declaration]) -> str:
+def _without(text: str, cuts: Iterable[tuple[int, int, str]]) -> str:
     parts = []
     position = 0
-    for declaration in removed:
-        parts.append(text[position : declaration.start])
-        piece = text[declaration.start : declaration.end]
+    for start, end, replacement in sorted(cuts):
+        parts.append(text[position:start] + replacement)
+        piece = text[start:end]
         if "\n#" in piece:
             lines = piece.split("\n")[1:]
             parts.extend("\n" + line if _LASTING.match(line) else "\n" for line in lines)
         else:
             parts.append("\n" * piece.count("\n"))
-        position = declaration.end
+        position = end
     parts.append(text[position:])
     return "".join(parts)

@@ -37,6 +37,7 @@ class Declaration:
     is_class: bool = False
     imported: str = ""  # the namespace `a` of `using a::X;`
     start: int = 0
+    body_start: int = 0  # of a function's definition
     end: int = 0
 
     def read_braces(self, block: str, after: str) -> None:

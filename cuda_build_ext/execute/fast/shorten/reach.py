@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from . import mentions, split
 from .declaration import Declaration, Kind
+from .host_bodies import HostBodies
 from .index import Entity, Index
 from .mentions import Mentions
 
@@ -22,12 +23,14 @@ _FOREIGN_NAMESPACES = frozenset({"std", "thrust", "__gnu_cxx"})
 _FOUND_IMPLICITLY = (Kind.MEMBER, Kind.NESTED_TYPE, Kind.OPERATOR, Kind.SPECIALIZATION)
 
 
-def unneeded(code: str, index: Index, user_code: str, library_code: str) -> list[Declaration]:
-    """The declarations and member functions that can go, in the order of the text."""
-    search = _Search(code, index, user_code, library_code)
+def unneeded(
+    code: str, index: Index, user_code: str, library_code: str, host_bodies: HostBodies | None
+) -> tuple[list[Declaration], list[Declaration]]:
+    """The declarations that can go, and the kept functions whose bodies can."""
+    search = _Search(code, index, user_code, library_code, host_bodies)
     search.run()
     candidates = (*index.declarations, *search.separable)
-    return sorted((each for each in candidates if each not in search.kept), key=lambda d: d.start)
+    return [each for each in candidates if each not in search.kept], search.emptied
 
 
 def _is_foreign(declaration: Declaration) -> bool:
@@ -35,8 +38,10 @@ def _is_foreign(declaration: Declaration) -> bool:
 
 
 class _Search:
-    def __init__(self, code: str, index: Index, user_code: str, library_code: str) -> None:
+    def __init__(self, code: str, index: Index, user_code: str, library_code: str, host_bodies: HostBodies | None) -> None:
         self.code = code
+        self.host_bodies = host_bodies
+        self.emptied: list[Declaration] = []
         self.index = index
         self.kept: set[Declaration] = set()
         self.unread: list[Declaration] = []
@@ -175,23 +180,33 @@ class _Search:
             return declaration.template_header
         if declaration.imported and self.index.imported_by(self.index.entities_of(declaration)[0]):
             return ""
-        text = self.code[declaration.start : declaration.end]
+        is_empty = self._empties(declaration, in_class=declaration in self.siblings)
+        text = self.code[declaration.start : declaration.body_start if is_empty else declaration.end]
         if declaration.kind in (Kind.FUNCTION, Kind.MEMBER):
             return text.replace(f" {declaration.names[0]}(", " (", 1)
         return text
 
     def _class_text(self, owner: Declaration) -> str:
-        members = split.member_functions(self.code, owner)
+        functions = split.member_functions(self.code, owner)
+        members = [each for each in functions if each.kind is Kind.MEMBER]
         self.siblings[owner] = {member.names[0] for member in members}
         for member in members:
             self.siblings[member] = self.siblings[owner]
             member.scope = (*owner.scope, *owner.qualifiers)
-            member.template_header += owner.template_header
         self.separable += members
         self.waiting += members
-        starts = [owner.start, *(member.end for member in members)]
-        ends = [*(member.start for member in members), owner.end]
-        return " ".join(self.code[start:end] for start, end in zip(starts, ends, strict=True))
+        parts, position = [], owner.start
+        for each in functions:
+            if each.kind is Kind.MEMBER or self._empties(each, in_class=True):
+                parts.append(self.code[position : each.start if each.kind is Kind.MEMBER else each.body_start])
+                position = each.end
+        return " ".join([*parts, self.code[position : owner.end]])
+
+    def _empties(self, function: Declaration, *, in_class: bool) -> bool:
+        if self.host_bodies is None or not self.host_bodies.can_empty(function, in_class=in_class):
+            return False
+        self.emptied.append(function)
+        return True
 
     def _is_found_implicitly(self, declaration: Declaration) -> bool:
         """Whether the compiler may reach this although no kept text names it in its scope."""

@@ -65,7 +65,7 @@ def _read_run(code: str, run: Run, scopes: list[tuple[str, ...]], found: Outline
 
 
 def member_functions(code: str, owner: Declaration) -> list[Declaration]:
-    """The separable member functions of a class and of the classes inside it, in order."""
+    """The separable and the defined member functions of a class and its inner classes, in order."""
     found: list[Declaration] = []
     start = _head_end(code, owner.start, owner.end) + 1
     while True:
@@ -76,7 +76,8 @@ def member_functions(code: str, owner: Declaration) -> list[Declaration]:
             return found
         member = classify_member(code[start:stop], has_braces=code[stop] == "{", owner=owner)
         start = _find_end(code, member, start, stop, owner.end)
-        if member.kind is Kind.MEMBER:
+        member.template_header += owner.template_header
+        if member.kind is Kind.MEMBER or member.body_start:
             found.append(member)
         elif member.kind is Kind.TYPE and member.is_definition:
             found.extend(member_functions(code, member))
@@ -112,7 +113,7 @@ def _find_end(code: str, declaration: Declaration, start: int, stop: int, limit:
         if block is None:
             raise UnreadableError("unbalanced or too deeply nested braces")
         if not declaration.needs_semicolon and not _GOES_ON.match(code, block.end(), limit):
-            stop = block.end() - 1
+            declaration.body_start, stop = stop, block.end() - 1
             break
         stop = _head_end(code, block.end(), limit)
         if stop == limit or code[stop] == "}":
