@@ -1,4 +1,4 @@
-"""Time the built samples against eager PyTorch at length 4096, forward and backward. Needs a GPU."""
+"""Time the built samples against eager PyTorch on a GPU: length 4096, forward and backward."""
 
 from __future__ import annotations
 

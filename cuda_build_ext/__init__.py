@@ -24,11 +24,17 @@ if TYPE_CHECKING:
     from .fronts.helpers import library_paths as library_paths
     from .fronts.helpers import parse_arch_list as parse_arch_list
     from .fronts.helpers import parse_nvcc_version as parse_nvcc_version
+    from .fronts.jit.conveniences import compile_inline as compile_inline
+    from .fronts.jit.conveniences import get_cuda_info as get_cuda_info
+    from .fronts.jit.conveniences import get_plugin as get_plugin
+    from .fronts.jit.load import load as load
+    from .fronts.jit.load import load_inline as load_inline
     from .values.errors import BuildError as BuildError
 
     CUDA_HOME: str | None
 
 __version__ = "0.1.0"
+verbosity = "brief"  # of get_plugin: "none", "brief" or "full"
 
 _HOMES = {
     "BuildError": "values.errors",
@@ -47,6 +53,11 @@ _HOMES = {
     "library_paths": "fronts.helpers",
     "parse_arch_list": "fronts.helpers",
     "parse_nvcc_version": "fronts.helpers",
+    "load": "fronts.jit.load",
+    "load_inline": "fronts.jit.load",
+    "compile_inline": "fronts.jit.conveniences",
+    "get_cuda_info": "fronts.jit.conveniences",
+    "get_plugin": "fronts.jit.conveniences",
 }
 __all__ = ["CUDA_HOME", *_HOMES]
 

@@ -82,11 +82,7 @@ class Machine:
 
     @property
     def users_list(self) -> tuple[str, str] | None:
-        """The list of targets from the environment or the settings, and its origin."""
-        for variable in ("CUDA_BUILD_EXT_ARCHS", "TORCH_CUDA_ARCH_LIST"):
-            if text := self.environment.get(variable):
-                return text, variable
-        return (self.settings.archs, "the setting archs") if self.settings.archs else None
+        return self.environment.users_list(self.settings.archs)
 
     def targets(self, nvcc_flags: tuple[str, ...] = ()) -> Targets:
         return self.target_chooser.choose(read_options(nvcc_flags), *self.users_list or (None,))

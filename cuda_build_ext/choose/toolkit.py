@@ -59,7 +59,7 @@ def choose_toolkit(
             advice = f"install a {framework.name} built with CUDA {minimum.major}, then {advice}"
         summary = f"this project needs CUDA {minimum} or newer, and nvcc is {toolkit.release}"
         raise BuildError(summary, _provenance(toolkit), fix=advice)
-    if framework and wanted and toolkit.release != wanted:
+    if framework and wanted and toolkit.release != wanted and not framework.takes_any_cuda:
         same_major = toolkit.release.major == wanted.major
         advice = fix(wanted, lambda it: it == wanted if same_major else it.major == wanted.major)
         check_match(toolkit, framework, advice, reporter, strict=settings.strict)

@@ -17,6 +17,7 @@ from ..values.report import Reporter
 from ..values.settings import Settings
 from . import plain
 from .cache.store import Store
+from .cache.witness import Witness
 from .fast.route import NotFastError, fast_path_version, fast_route
 from .graph import run_graph
 from .scratch import publish, scratch_folder
@@ -29,6 +30,7 @@ class Outcome:
     compiled: int = 0
     cached: int = 0
     built: dict[str, Recipe] = field(default_factory=dict)
+    witnesses: dict[str, list[Witness] | None] = field(default_factory=dict)
     failed: dict[str, BuildError] = field(default_factory=dict)  # optional binaries, by name
 
 
@@ -96,6 +98,7 @@ class _Build:
         for product in self.products:
             publish(product.staged, os.path.join(self.plan.root, product.recipe.output))
             self.outcome.built[product.recipe.name] = product.recipe
+            self.outcome.witnesses[product.recipe.name] = self.ledger.witnesses(product)
         return self.outcome
 
     def _take_from_cache(self) -> list[Unit]:

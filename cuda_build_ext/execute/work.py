@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..values.commands import Compile, Plan, Recipe
@@ -62,6 +62,7 @@ class Ledger:
     ) -> None:
         self._reporter = reporter
         self._scratch = scratch
+        self._witnesses: dict[str, Witness] = {}  # by the file that was made
         self._framework = plan.framework
         self._clock_is_fixed = environment.get("SOURCE_DATE_EPOCH") is not None
         self._results = store and Results(store, plan.root, scratch)
@@ -125,6 +126,18 @@ class Ledger:
         shared = {part: value for part, value in unit.key.parts.items() if part not in _NOT_SHARED}
         return str(self._results.store.top), digest_of(shared)
 
+    def witnesses(self, product: Product) -> list[Witness] | None:
+        """All that the binary depends on, unless some of that can't be tracked."""
+        made = [product.staged, *(unit.object for unit in product.units)]
+        return (
+            [self._witnesses[each] for each in made]
+            if self._witnesses.keys() >= set(made)
+            else None
+        )
+
+    def _note(self, made: str, key: Key, witness: Witness) -> None:
+        self._witnesses[made] = replace(witness, contents={**key.files, **witness.contents})
+
     def close(self, size_limit: int) -> None:
         if self._results:
             store = self._results.store
@@ -158,6 +171,7 @@ class Ledger:
         found = self._results.fetch(kind, key, recipe.toolkit, destination)
         if isinstance(found, Hit):
             self._reporter.tool_output(found.output)
+            self._note(destination, key, found.witness)
         else:
             self._reporter.detail(f"{doing}: {found.reason}")
         return isinstance(found, Hit)
@@ -173,7 +187,9 @@ class Ledger:
     ) -> None:
         if key and self._results:
             try:
-                self._results.keep(kind, key, recipe.toolkit, made, output, observe)
+                self._note(
+                    made, key, self._results.keep(kind, key, recipe.toolkit, made, output, observe)
+                )
             except UncacheableError as why:
                 self._reporter.detail(f"not caching {key.name}: {why}")
 

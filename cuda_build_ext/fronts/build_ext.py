@@ -139,7 +139,8 @@ class BuildExtension(build_ext):
         """In the build folder, and in the source tree."""
         name = self.get_ext_fullname(extension.name)
         filename = self.get_ext_filename(name)
-        package = self.get_finalized_command("build_py").get_package_dir(name.rpartition(".")[0])
+        build_py: Any = self.get_finalized_command("build_py")
+        package = build_py.get_package_dir(name.rpartition(".")[0])
         return os.path.join(self.build_lib, filename), os.path.join(
             package, os.path.basename(filename)
         )

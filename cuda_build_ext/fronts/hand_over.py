@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +15,7 @@ from ..execute.plain import THREADS_SINCE
 from ..pipeline import Machine
 from ..plan.flags import with_standard
 from ..probe.environment import exported
-from ..probe.msvc import find_cl
+from ..probe.msvc import variables_for_cl
 from ..probe.torch_install import missing_torch
 from ..values.nvcc_options import last_value, read_options, to_words
 from ..values.request import CUDA_SUFFIXES
@@ -36,10 +35,7 @@ def build(command: build_ext, machine: Machine) -> None:
         raise missing_torch()
     variables = {"MAX_JOBS": str(machine.budget().jobs or machine.budget().slots())}
     if PLATFORM == "win32":
-        folder = os.path.dirname(find_cl(machine.environment))
-        variables["PATH"] = os.pathsep.join([folder, machine.environment.get("PATH") or ""])
-        if machine.environment.get("VSCMD_ARG_TGT_ARCH"):  # a developer prompt is active
-            variables["DISTUTILS_USE_SDK"] = "1"
+        variables.update(variables_for_cl(machine.environment))
     if any(_needs_nvcc(each, machine) for each in command.extensions):
         variables["CUDA_HOME"] = machine.toolkit.root
     machine.reporter.info("torch's builder compiles here, without our cache and fast path")

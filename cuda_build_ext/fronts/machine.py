@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,7 +10,7 @@ from contextvars import ContextVar
 from ..pipeline import Machine, installed_torch
 from ..probe.environment import read_environment, read_settings
 from ..values.environment import Environment
-from ..values.report import Reporter
+from ..values.report import Reporter, write_message
 from ..values.settings import Settings
 
 _from_installer: ContextVar[Mapping[str, object] | None] = ContextVar("options", default=None)
@@ -42,9 +41,3 @@ def this_machine(options: Mapping[str, object] | None = None, *, quiet: bool = F
     settings = current_settings(environment, options)
     reporter = Reporter(write_message, verbose=settings.verbose, quiet=quiet)
     return Machine(environment, settings, reporter, installed_torch(environment, settings))
-
-
-def write_message(text: str) -> None:
-    encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
-    sys.stderr.write(text.encode(encoding, "backslashreplace").decode(encoding))
-    sys.stderr.flush()

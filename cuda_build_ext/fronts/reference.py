@@ -1,4 +1,4 @@
-"""Write the settings reference and the JSON schema: `python -m cuda_build_ext.fronts.reference docs`."""
+"""Write the settings page and the JSON schema into the folder that is the one argument."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A plan as `compile_commands.json`. clangd can't read nvcc's flags, so CUDA entries use Clang's."""
+"""A plan as `compile_commands.json`, with Clang's flags for CUDA: clangd can't read nvcc's."""
 
 from __future__ import annotations
 

@@ -7,20 +7,17 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import platformdirs
 
-from ..values.declared import DeclaredExtension, read_extensions
 from ..values.environment import Environment
 from ..values.errors import SettingError
 from ..values.settings import VARIABLE_PREFIX, Settings
 from ..values.tables import TypedNumber, key_names, unknown_key
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+if TYPE_CHECKING:
+    from ..values.declared import DeclaredExtension
 
 _PLACE = "pyproject.toml: tool.cuda-build-ext"
 _LISTED = "extensions"
@@ -72,10 +69,18 @@ def _variable(setting: str) -> str:
 
 
 def declared_extensions(project: str) -> tuple[DeclaredExtension, ...]:
+    from ..values.declared import read_extensions
+
     return read_extensions(_project_table(project).get(_LISTED, []), f"{_PLACE}.{_LISTED}")
 
 
 def _project_table(project: str) -> Mapping[str, Any]:
+    # Imported here, as a warm JIT load has 50 ms and reads no project.
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
     path = os.path.join(project, "pyproject.toml")
     try:
         with open(path, encoding="utf-8-sig") as file:
@@ -93,4 +98,4 @@ def _project_table(project: str) -> Mapping[str, Any]:
                 raise unknown_key(f"pyproject.toml: tool.{name}", name, ["cuda-build-ext"])
             if not isinstance(table, dict):
                 raise SettingError(f"{_PLACE} must be a table")
-    return tools.get("cuda-build-ext", {}) if isinstance(tools, dict) else {}  # type: ignore[no-any-return]
+    return tools.get("cuda-build-ext", {}) if isinstance(tools, dict) else {}

@@ -14,6 +14,14 @@ _TOOLS = "VC/Tools/MSVC/*/bin/Hostx64/x64/cl.exe"
 _COMPONENT = "Microsoft.VisualStudio.Component.VC.Tools.x86.x64"
 
 
+def variables_for_cl(environment: Environment) -> dict[str, str]:
+    folder = os.path.dirname(find_cl(environment))
+    variables = {"PATH": os.pathsep.join([folder, environment.get("PATH") or ""])}
+    if environment.get("VSCMD_ARG_TGT_ARCH"):  # a developer prompt is active
+        variables["DISTUTILS_USE_SDK"] = "1"
+    return variables
+
+
 def find_cl(environment: Environment) -> str:
     if on_path := find_programs("cl.exe", environment):
         return on_path[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -71,11 +72,7 @@ def _target_of(installer: psutil.Process) -> Target | None:
             chosen = argv[0]
     elif not any(word.startswith(_UV_ELSEWHERE) for word in argv):
         words = [part for word in argv for part in word.split("=", 1)]
-        named = [
-            value
-            for flag, value in zip(words, words[1:], strict=False)
-            if flag in ("-p", "--python")
-        ]
+        named = [value for flag, value in itertools.pairwise(words) if flag in ("-p", "--python")]
         chosen = named[-1] if named else variables.get("UV_PYTHON")
         if chosen is None and "pip" in argv and "UV_SYSTEM_PYTHON" not in variables:
             chosen = variables.get("VIRTUAL_ENV")

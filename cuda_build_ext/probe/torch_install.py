@@ -50,7 +50,7 @@ def missing_torch() -> BuildError:
     return BuildError(
         f"torch is not installed for {sys.executable}",
         "pip hides it from a build, unless build isolation is off",
-        fix="pip install torch; then use --no-build-isolation, or the cuda_build_ext.backend backend",
+        fix="pip install torch; then use --no-build-isolation, or cuda_build_ext.backend",
     )
 
 

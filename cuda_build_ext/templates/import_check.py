@@ -36,7 +36,8 @@ def mismatch(built: dict[str, object], version: str, cuda: str | None, cxx11_abi
             return f"it was built for {wanted} with another C++ ABI than this torch {version} has"
     if built["torch_cuda"] and release(cuda)[:1] != release(built["torch_cuda"])[:1]:
         has = f"CUDA {cuda}" if cuda else "no CUDA"
-        return f"it was built for {wanted} with CUDA {built['torch_cuda']}, and this is torch {version} with {has}"
+        wanted += f" with CUDA {built['torch_cuda']}"
+        return f"it was built for {wanted}, and this is torch {version} with {has}"
     return "" if fits else f"it was built for {wanted}, and this is torch {version}"
 
 

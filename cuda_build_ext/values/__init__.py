@@ -1,1 +1,1 @@
-"""Plain data. Nothing here touches a file, a process or the environment."""
+"""Plain data. Nothing here reads a file, a process or the environment."""

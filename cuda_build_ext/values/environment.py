@@ -48,6 +48,13 @@ class Environment:
             )
         return int(text) or None
 
+    def users_list(self, setting: str | None) -> tuple[str, str] | None:
+        """The list of targets from the environment or else the settings, and its origin."""
+        for variable in ("CUDA_BUILD_EXT_ARCHS", "TORCH_CUDA_ARCH_LIST"):
+            if text := self.get(variable):
+                return text, variable
+        return (setting, "the setting archs") if setting else None
+
     def read_by_compilers(self) -> dict[str, str]:
         return {name: self.variables[name] for name in _READ_BY_COMPILERS if name in self.variables}
 

@@ -76,6 +76,7 @@ class Framework:
     cuda_include_dirs: tuple[str, ...] = ()
     cuda_library_dirs: tuple[str, ...] = ()
     revision: str = ""
+    takes_any_cuda: bool = False  # an extension can bring a CUDA runtime of its own
     is_rocm: bool = False
     oldest_python: str = ""  # as a value for Py_LIMITED_API
     # The folder whose headers the fast path may shorten.

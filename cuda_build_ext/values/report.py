@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 
 from .errors import BuildError
+
+
+def write_message(text: str) -> None:
+    encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
+    sys.stderr.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    sys.stderr.flush()
 
 
 class Reporter:
     """Says each thing once, however many extensions it applies to."""
 
     def __init__(
-        self, write: Callable[[str], object], *, verbose: bool = False, quiet: bool = False
+        self,
+        write: Callable[[str], object],
+        *,
+        verbose: bool = False,
+        quiet: bool = False,
+        tools: bool = True,
     ) -> None:
         self._write = write
         self._verbose = verbose
         self._quiet = quiet
+        self._shows_tools = tools
         self._said: set[str] = set()
 
     def detail(self, message: str) -> None:
@@ -25,6 +38,10 @@ class Reporter:
     def info(self, message: str) -> None:
         if self._verbose or not self._quiet:
             self._once(message)
+
+    def notice(self, message: str) -> None:
+        """Said even when quiet."""
+        self._once(message)
 
     def warn(self, message: str) -> None:
         self._once(f"warning: {message}")
@@ -38,7 +55,7 @@ class Reporter:
         self.warn(str(problem))
 
     def tool_output(self, text: str) -> None:
-        if text.strip():
+        if self._shows_tools and text.strip():
             self._write(text.rstrip("\n") + "\n")
 
     def _once(self, message: str) -> None:

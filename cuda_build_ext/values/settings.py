@@ -20,6 +20,7 @@ class Settings:
     cache: bool = key(True, SWITCH, "Reuse objects and libraries from earlier builds.")
     cache_dir: str | None = key(None, TEXT, "The cache's folder, if not the user's cache folder.")
     cache_size: int = key(5 * 1024**3, SIZE, "The most that the cache may hold.")
+    trust_cache: bool = key(False, SWITCH, "JIT: load from a cache that other users can write to.")
     fast: bool = key(True, SWITCH, "Use the fast compile path.")
     verify: bool = key(False, SWITCH, "Compile both ways and compare the machine code.")
     compile_commands: bool = key(False, SWITCH, "Write `compile_commands.json` for clangd.")

@@ -15,6 +15,10 @@ _SETTLED_AFTER_NS = 2_500_000_000
 _LARGE_LIBRARY = 32 * 1024**2
 
 
+def is_settled(changed_ns: int) -> bool:
+    return time.time_ns() - changed_ns > _SETTLED_AFTER_NS
+
+
 class Digests:
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -34,13 +38,11 @@ class Digests:
         known = self._known_in(folder)
         if (remembered := known.get(name)) and remembered[0] == signature:
             return remembered[1]
-        is_settled = (
-            time.time_ns() - max(status.st_ctime_ns, status.st_mtime_ns) > _SETTLED_AFTER_NS
-        )
-        if is_settled and status.st_size > _LARGE_LIBRARY and ".so" in name:
+        is_old = is_settled(max(status.st_ctime_ns, status.st_mtime_ns))
+        if is_old and status.st_size > _LARGE_LIBRARY and ".so" in name:
             return signature
         digest = _hash_file(path)
-        if digest is not None and is_settled:
+        if digest is not None and is_old:
             known[name] = [signature, digest]
             self._changed.add(folder)
         return digest

@@ -33,7 +33,7 @@ class Key:
 
     name: str
     parts: Mapping[str, str]
-    files: tuple[str, ...]  # those whose contents are in `parts`
+    files: Mapping[str, str]  # the digests of those whose contents are in `parts`
 
     @property
     def digest(self) -> str:
@@ -44,15 +44,15 @@ def _has_debug_info(compile: Compile) -> bool:
     return any(_DEBUG_INFO.fullmatch(word) for word in _words(compile.flags))
 
 
+def _programs(compile: Compile) -> tuple[str, ...]:
+    return (*compile.compiler.programs, *(compile.toolkit.programs if compile.toolkit else ()))
+
+
 @dataclass(frozen=True)
 class KeyMaker:
     files: Files
     framework: Framework | None
     variables: Mapping[str, str]
-
-    def tools(self, compile: Compile) -> str:
-        toolkit = compile.toolkit.programs if compile.toolkit else ()
-        return self._identity((*compile.compiler.programs, *toolkit))
 
     def for_compile(self, compile: Compile, binary: str, way: str) -> Key:
         flags = [*compile.verbatim_flags, *flags_without_threads(compile)]
@@ -64,11 +64,12 @@ class KeyMaker:
             "a file named in flags or depends": digest_of(
                 [self.files.digest(each) for each in named]
             ),
-            "the compiler": self.tools(compile),
+            "the compiler": self._identity(_programs(compile)),
             "the project's folder, which debug information records": self.files.root * is_placed,
             "the way of compiling": way,
         }
-        return Key(f"{binary} {compile.source}", parts, (compile.source, *named))
+        files = self._digests((compile.source, *named, *_programs(compile)))
+        return Key(f"{binary} {compile.source}", parts, files)
 
     def for_link(self, recipe: Recipe, objects: Sequence[str]) -> Key:
         link = recipe.link
@@ -80,7 +81,7 @@ class KeyMaker:
             "an object": digest_of([self.files.digest(each) for each in (*objects, *named)]),
             "the linker": self._identity((*link.linker.programs, *device_linker)),
         }
-        return Key(recipe.name, parts, named)
+        return Key(recipe.name, parts, self._digests(named))
 
     def _common(self, flags: Sequence[str], toolkit: Toolkit | None) -> dict[str, str]:
         for word in _words(flags):
@@ -94,6 +95,9 @@ class KeyMaker:
             "the environment": digest_of(dict(self.variables)),
             "the CPU": digest_of(cpu_identity()) if is_native else "",
         }
+
+    def _digests(self, paths: Iterable[str]) -> dict[str, str]:
+        return {path: self.files.digest(path) or "" for path in paths}
 
     def _identity(self, programs: Iterable[str]) -> str:
         return digest_of([self.files.digest(path) for path in programs])

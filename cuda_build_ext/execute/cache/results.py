@@ -19,6 +19,7 @@ from .witness import Files, Witness
 @dataclass(frozen=True)
 class Hit:
     output: str  # what the compiler printed
+    witness: Witness
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Results:
                 continue
             Path(destination).write_bytes(entry.payload)
             self.store.mark_used(entry)
-            return Hit(entry.about["output"])
+            return Hit(entry.about["output"], witness)
         return Miss(objections[0] if objections else self._what_changed(key))
 
     def keep(
@@ -56,7 +57,7 @@ class Results:
         made: str,
         output: str,
         observe: Callable[[Files], Witness],
-    ) -> None:
+    ) -> Witness:
         """Raises `UncacheableError` if the result can't be trusted later."""
         files = Files(self.files.root, self.digests)  # folders may have changed since the lookup
         try:
@@ -69,6 +70,7 @@ class Results:
         about = {"witness": recorded, "output": output}
         self.store.put(kind, key.digest, about, Path(made).read_bytes(), digest_of(recorded)[:16])
         self.store.put("latest", digest_of(key.name), dict(key.parts))
+        return witness
 
     def _require_unchanged(self, paths: Iterable[str], files: Files) -> None:
         """We hash after the step ran, so a file edited meanwhile may not be what it read."""

@@ -69,9 +69,9 @@ class Store:
         body = len(packed).to_bytes(8, "little") + packed + payload
         staged = path.with_name(f".{os.urandom(8).hex()}.part")
         try:
-            self.top.mkdir(mode=0o700, parents=True, exist_ok=True)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            staged.write_bytes(_MAGIC + _checksum(path, body) + body)
+            mode = self._make_folders(path.parent) & 0o666
+            with open(os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                file.write(_MAGIC + _checksum(path, body) + body)
             os.replace(staged, path)
         except OSError as error:
             self.write_error = error
@@ -80,6 +80,28 @@ class Store:
         self.has_grown = True
         for surplus in self._variant_paths(kind, key)[MAX_VARIANTS:] if variant else ():
             _remove(surplus)
+
+    def prepare(self, kind: str, key: str) -> Path | None:
+        """A place for a file that isn't an entry, if the cache can be written."""
+        path = self._path(kind, key, "")
+        return path if self.prepare_folder(path.parent) else None
+
+    def prepare_folder(self, folder: Path) -> bool:
+        try:
+            self._make_folders(folder)
+        except OSError:
+            return False
+        return True
+
+    def _make_folders(self, folder: Path) -> int:
+        """Whatever the umask, none is open to more users than the top one. Returns its mode."""
+        for each in reversed((self.top, *self.top.parents)):
+            if not each.is_dir():
+                each.mkdir(mode=0o755, exist_ok=True)
+        mode = self.top.stat().st_mode & 0o777
+        for each in (self.folder, folder.parent, folder):
+            each.mkdir(mode=mode, exist_ok=True)
+        return mode
 
     def mark_used(self, entry: Entry) -> None:
         with contextlib.suppress(OSError):
@@ -101,6 +123,9 @@ class Store:
                 is_surplus = excess > 0
             if is_surplus and _remove(path):
                 excess -= status.st_size
+                if path.parent.parent.name == "libraries":  # each has a folder to itself
+                    with contextlib.suppress(OSError):
+                        path.parent.rmdir()
 
     def clear(self) -> None:
         # Only our own subfolder: the user may have pointed us at a folder that holds more.

@@ -103,7 +103,9 @@ def _preprocess(job: Job, argv: Argv, pass_name: str, shell: Shell) -> bool:
     )  # compiling its patterns takes a tenth of a second
 
     try:
-        shortened = shorten(text, job.torch_include, job.library_includes, for_device=pass_name != "host")
+        shortened = shorten(
+            text, job.torch_include, job.library_includes, for_device=pass_name != "host"
+        )
     except UnreadableError as why:
         shell.result.remarks.append(f"{job.source} is not shortened: {why}")
         return False

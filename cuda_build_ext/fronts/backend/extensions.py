@@ -57,7 +57,7 @@ def make_extension(declared: DeclaredExtension, machine: Machine, *, for_cpu: bo
 
 
 def _expand(patterns: Iterable[str], name: str, what: str) -> list[str]:
-    found = []
+    found: list[str] = []
     for pattern in patterns:
         for spelled in (glob.escape(pattern), pattern, pattern.replace("\\", "/")):
             if matches := sorted(filter(os.path.isfile, glob.glob(spelled, recursive=True))):
@@ -84,7 +84,8 @@ def _source_archs(declared: DeclaredExtension, sources: list[str]) -> dict[str, 
         matches = set(_expand([pattern], declared.name, "source-archs")).intersection(sources)
         if not any(each.endswith(CUDA_SUFFIXES) for each in matches):
             raise SettingError(
-                f"pyproject.toml: {declared.name}: source-archs: {pattern!r} is none of its CUDA sources"
+                f"pyproject.toml: {declared.name}: source-archs: "
+                f"{pattern!r} is none of its CUDA sources"
             )
         chosen = {**dict.fromkeys(matches, archs), **chosen}
     return chosen

@@ -151,7 +151,7 @@ def _session(config_settings: Config, purpose: Purpose) -> Iterator[Project]:
 def _before_commands(run: Callable[[Distribution, Callable[[], object]], None]) -> Iterator[None]:
     import distutils.core  # setuptools' own copy, now that setuptools is imported
 
-    original = distutils.core.run_commands
+    original = vars(distutils.core)["run_commands"]
 
     def run_commands(distribution: Distribution) -> Distribution:
         run(distribution, lambda: original(distribution))

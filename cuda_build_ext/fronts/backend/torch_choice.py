@@ -14,7 +14,8 @@ from ...probe.environment import read_environment
 from ...probe.target_python import installers_target, named_target, torch_of
 from ...probe.torch_install import torch_folder
 from ...values.errors import BuildError
-from ..machine import current_settings, write_message
+from ...values.report import write_message
+from ..machine import current_settings
 
 _EXPLICIT = "-C torch-python=/path/to/the/environment"
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ... import __version__
 from ...values.errors import BuildError
-from ..machine import write_message
+from ...values.report import write_message
 from . import archs, cache, init
 
 _SUBCOMMANDS = (archs, cache, init)

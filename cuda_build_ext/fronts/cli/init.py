@@ -16,7 +16,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from ... import templates
 from ...values.errors import BuildError
-from ..machine import write_message
+from ...values.report import write_message
 
 _FILES = {
     "pyproject.toml": "pyproject.toml.in",

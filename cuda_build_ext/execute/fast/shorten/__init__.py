@@ -29,7 +29,9 @@ class Shortened:
     missing_names: frozenset[str] = frozenset()
 
 
-def shorten(text: str, torch_include: str, library_includes: Sequence[str], *, for_device: bool = False) -> Shortened:
+def shorten(
+    text: str, torch_include: str, library_includes: Sequence[str], *, for_device: bool = False
+) -> Shortened:
     """`text` is a preprocessor's output, decoded as Latin-1. Every line keeps its number."""
     code = regions.mask(text)
     runs = regions.runs(text, code, torch_include, library_includes)

@@ -38,4 +38,6 @@ class HostBodies:
         if not in_class and function.names[0].lstrip("~") in self._device_names:
             return False
         is_for_nvcc = bisect.bisect(self._switches, function.body_start) % 2
-        return not is_for_nvcc and not _NEEDED.search(self._code, function.start, function.body_start)
+        return not is_for_nvcc and not _NEEDED.search(
+            self._code, function.start, function.body_start
+        )

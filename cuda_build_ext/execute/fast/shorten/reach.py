@@ -38,7 +38,14 @@ def _is_foreign(declaration: Declaration) -> bool:
 
 
 class _Search:
-    def __init__(self, code: str, index: Index, user_code: str, library_code: str, host_bodies: HostBodies | None) -> None:
+    def __init__(
+        self,
+        code: str,
+        index: Index,
+        user_code: str,
+        library_code: str,
+        host_bodies: HostBodies | None,
+    ) -> None:
         self.code = code
         self.host_bodies = host_bodies
         self.emptied: list[Declaration] = []
@@ -181,7 +188,9 @@ class _Search:
         if declaration.imported and self.index.imported_by(self.index.entities_of(declaration)[0]):
             return ""
         is_empty = self._empties(declaration, in_class=declaration in self.siblings)
-        text = self.code[declaration.start : declaration.body_start if is_empty else declaration.end]
+        text = self.code[
+            declaration.start : declaration.body_start if is_empty else declaration.end
+        ]
         if declaration.kind in (Kind.FUNCTION, Kind.MEMBER):
             return text.replace(f" {declaration.names[0]}(", " (", 1)
         return text
@@ -198,7 +207,11 @@ class _Search:
         parts, position = [], owner.start
         for each in functions:
             if each.kind is Kind.MEMBER or self._empties(each, in_class=True):
-                parts.append(self.code[position : each.start if each.kind is Kind.MEMBER else each.body_start])
+                parts.append(
+                    self.code[
+                        position : each.start if each.kind is Kind.MEMBER else each.body_start
+                    ]
+                )
                 position = each.end
         return " ".join([*parts, self.code[position : owner.end]])
 

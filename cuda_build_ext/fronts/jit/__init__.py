@@ -1,0 +1,1 @@
+"""Compile at run time. docs/jit.md describes it."""

@@ -1,0 +1,91 @@
+"""Each way of building gives a kernel that runs. Each test is a program in a new process."""
+
+import os
+import shutil
+import sys
+
+import pytest
+from projects import REPOSITORY, Project, clean_environment, run
+
+pytestmark = pytest.mark.gpu
+VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES")
+KERNEL = """
+__global__ void add_one_kernel(float* x) { x[threadIdx.x] += 1; }
+torch::Tensor add_one(torch::Tensor x) {
+  x = x.clone();
+  add_one_kernel<<<1, x.numel()>>>(x.data_ptr<float>());
+  return x;
+}
+"""
+MODULE = f"""#include <torch/extension.h>
+{KERNEL}
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {{ m.def("add_one", &add_one); }}
+"""
+
+
+def python(*arguments, folder, **variables):
+    usual = {"CUDA_VISIBLE_DEVICES": VISIBLE, "CUDA_BUILD_EXT_CACHE_DIR": folder / "cache"}
+    return run([sys.executable, *arguments], cwd=folder, env=clean_environment(**usual | variables))
+
+
+def load_and_run(call, folder, **variables):
+    (folder / "a.cu").write_text(MODULE)
+    program = (
+        f"import torch, cuda_build_ext as ours\nKERNEL = {KERNEL!r}\nmodule = ours.{call}\n"
+        "print(module.add_one(torch.arange(3.0, device='cuda')).tolist())"
+    )
+    output = python("-c", program, folder=folder, **variables)
+    assert output.endswith("[1.0, 2.0, 3.0]\n")
+    return output
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "load('m', ['a.cu'])",
+        "load_inline('m', 'torch::Tensor add_one(torch::Tensor);', KERNEL, functions='add_one')",
+        "compile_inline('m', KERNEL, functions=['add_one'])",
+        "get_plugin('m', ['a.cu'], extra_cuda_cflags=['--use_fast_math'])",
+    ],
+    ids=lambda call: call.partition("(")[0],
+)
+def test_jit(call, tmp_path):
+    load_and_run(call, tmp_path)
+
+
+def test_a_build_made_with_no_gpu_is_used_with_no_compiler(tmp_path):
+    (tmp_path / "a.cu").write_text(MODULE)
+    warm = "import cuda_build_ext; cuda_build_ext.load('m', ['a.cu'])"
+    python("-c", warm, folder=tmp_path, CUDA_VISIBLE_DEVICES="")
+    load_and_run("load('m', ['a.cu'])", tmp_path, PATH="/nowhere")
+
+
+def test_get_cuda_info(tmp_path):
+    program = (
+        "import torch, cuda_build_ext; info = cuda_build_ext.get_cuda_info()\n"
+        "assert info['compute_capability'] == torch.cuda.get_device_capability()\n"
+        "assert info['device_name'] == torch.cuda.get_device_name() and info['cuda_available']\n"
+        "assert 'code=sm_%d%d' % info['compute_capability'] in ' '.join(info['extra_cuda_cflags'])"
+    )
+    python("-c", program, folder=tmp_path)
+
+
+def test_accelerated_scan(tmp_path):
+    """Needs: pip install --no-deps accelerated-scan==0.3.1"""
+    program = (
+        "import torch, torch.utils.cpp_extension as theirs, cuda_build_ext\n"
+        "theirs.load_inline = cuda_build_ext.load_inline\n"
+        "from accelerated_scan import ref, warp\n"
+        "torch.manual_seed(0); gates, tokens = torch.rand(2, 3, 5, 1024, device='cuda')\n"
+        "torch.testing.assert_close(warp.scan(gates, tokens), ref.scan(gates, tokens))"
+    )
+    assert "cuda-build-ext: compiled cuda.cu" in python("-c", program, folder=tmp_path)
+
+
+def test_the_samples(tmp_path):
+    project = Project(tmp_path, tmp_path / "cache")
+    shutil.copytree(REPOSITORY / "sample_ext", tmp_path, dirs_exist_ok=True)
+    assert "for the visible GPUs" in project.build(
+        CUDA_VISIBLE_DEVICES=VISIBLE, TORCH_CUDA_ARCH_LIST=None
+    )
+    assert " passed" in python("-m", "pytest", "-q", "tests", "-k", "cuda", folder=tmp_path)
