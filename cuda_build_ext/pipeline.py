@@ -51,7 +51,7 @@ class Machine:
 
     @cached_property
     def installed_toolkits(self) -> list[Toolkit | Unusable]:
-        return toolkits.installed(self.environment, self.framework)
+        return toolkits.installed(self.environment, self.framework, self.settings.system_toolkits)
 
     @cached_property
     def users_toolkit(self) -> Toolkit | Unusable | None:

@@ -11,7 +11,6 @@ setup(
         CUDAExtension(
             "sample_ext.rotary_emb",
             ["csrc/rotary.cpp", "csrc/rotary_cuda.cu"],
-            depends=["csrc/rotary.h"],
         ),
         CUDAExtension("sample_ext.causal_attention", ["csrc/causal_attention.cu"]),
     ],

@@ -60,11 +60,15 @@ def fake_nvcc(root, release):
     )
 
 
-def fake_torch(site, version="2.14.1+cpu", cuda=None, hip=None):
+def fake_torch(site, version="2.14.1+cpu", cuda=None, hip=None, with_libraries=False):
     (site / "torch").mkdir(parents=True)
     (site / "torch" / "__init__.py").write_text(
         "raise ImportError('a build must not import torch')"
     )
     text = f"__version__ = {version!r}\ncuda: Optional[str] = {cuda!r}\nhip = {hip!r}\n"
     (site / "torch" / "version.py").write_text(text)
+    if with_libraries:
+        (site / "torch/lib").mkdir()
+        for name in ("c10", "torch", "torch_cpu", "torch_python"):
+            (site / f"torch/lib/lib{name}.so").write_text("/* an empty linker script */")
     return site

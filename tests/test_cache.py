@@ -144,10 +144,7 @@ def test_a_changed_compiler_rebuilds(project, tmp_path):
 def test_two_torches_and_two_projects_with_one_name_all_stay_cached(project, tmp_path):
     other = Project(tmp_path / "other", project.cache).cpp(function(2))
     project.cpp(function(1))
-    site = fakes.fake_torch(tmp_path / "site", "9.9")
-    (site / "torch/lib").mkdir()
-    for name in ("c10", "torch", "torch_cpu", "torch_python"):
-        (site / f"torch/lib/lib{name}.so").write_text("/* an empty linker script */")
+    site = fakes.fake_torch(tmp_path / "site", "9.9", with_libraries=True)
     for expected in ("1 compiled", NOTHING_COMPILED):
         for each, variables in ((project, {}), (other, {}), (project, {"PYTHONPATH": site})):
             assert expected in each.build(**variables)

@@ -144,7 +144,7 @@ def test_verify_fails_when_the_programs_differ(project):
     inline int f(Secret) { return 1; }
     inline int g() { return f(Any()); }
     }"""
-    with pytest.raises(BuildError, match="the host code of .*_ZN2at1gEv"):
+    with pytest.raises(BuildError, match=r"the host code of .*_ZN2at1gEv"):
         Mini(project, header).build(function("at::g()"), "a.cpp", verify=True)
 
 

@@ -34,11 +34,13 @@ def chosen_by_user(environment: Environment, reporter: Reporter) -> Toolkit | Un
     return None
 
 
-def installed(environment: Environment, framework: Framework | None) -> list[Toolkit | Unusable]:
+def installed(
+    environment: Environment, framework: Framework | None, in_system: bool = True
+) -> list[Toolkit | Unusable]:
     """Each toolkit once, the most expected first."""
     seen: set[str] = set()
     found = []
-    for path, origin in _candidates(environment, framework):
+    for path, origin in _candidates(environment, framework, in_system):
         if os.path.isfile(path) and (real := os.path.realpath(path)) not in seen:
             seen.add(real)
             found.append(toolkit := describe(path, origin, environment))
@@ -58,7 +60,9 @@ def versioned_libraries(folders: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def _candidates(environment: Environment, framework: Framework | None) -> Iterator[tuple[str, str]]:
+def _candidates(
+    environment: Environment, framework: Framework | None, in_system: bool
+) -> Iterator[tuple[str, str]]:
     for path in find_programs(NVCC, environment):
         yield path, "PATH"
     for site in [*sys.path, *([os.path.dirname(framework.root)] if framework else [])]:
@@ -67,7 +71,7 @@ def _candidates(environment: Environment, framework: Framework | None) -> Iterat
     for prefix in filter(None, (environment.get("CONDA_PREFIX"), sys.prefix)):
         for folder in ("bin", "Library/bin"):
             yield os.path.join(prefix, folder, NVCC), "the conda environment"
-    for pattern, origin in SYSTEM_LAYOUTS:
+    for pattern, origin in SYSTEM_LAYOUTS if in_system else ():
         for folder in sorted(glob.glob(pattern)):
             yield os.path.join(folder, NVCC), origin
 

@@ -15,6 +15,9 @@ VARIABLE_PREFIX = "CUDA_BUILD_EXT_"
 class Settings:
     archs: str | None = key(None, ARCHS, "GPU targets. `TORCH_CUDA_ARCH_LIST` sets this too.")
     min_cuda: Release | None = key(None, RELEASE, "The oldest toolkit that may be used.")
+    system_toolkits: bool = key(
+        True, SWITCH, "Look for toolkits in `/usr/local`, `/opt` and the like."
+    )
     strict: bool = key(False, SWITCH, "Fail on a minor CUDA mismatch or a dropped target.")
     verbose: bool = key(False, SWITCH, "Print commands, and why each file is rebuilt.")
     cache: bool = key(True, SWITCH, "Reuse objects and libraries from earlier builds.")

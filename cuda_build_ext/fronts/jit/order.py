@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from ...values.request import Binary
 
 Loaded = TypeVar("Loaded")
-_ATTEMPTS = 3
 _LOADING = threading.RLock()
 
 
@@ -69,33 +68,25 @@ def fulfil(order: Order, open_library: Callable[[Path], Loaded]) -> Loaded:
         listed = users_list[0] if users_list else None
         return shelf.find(environment, listed, lambda: [arch for _, arch in order.gpus()])
 
-    for attempts_left in reversed(range(_ATTEMPTS)):
-        library = find()
-        if library is None:
-            from .building import build_once
-
-            library = build_once(order, shelf, find, environment, settings, reporter)
-        if attempts_left < _ATTEMPTS - 1:
-            library = _private_copy(library)
+    def opened(library: Path) -> Loaded:
         reporter.info(f"loading {library}")
-        try:
-            with _LOADING:
-                return open_library(library)
-        except Exception:
-            if library.exists() or not attempts_left:  # otherwise it was pruned just now
-                raise
-    raise AssertionError("unreachable")
+        with _LOADING:
+            return open_library(library)
 
+    if (library := find()) is None:
+        from .building import build_once
 
-def _private_copy(library: Path) -> Path:
-    from ...execute.scratch import publish
-
-    copy = Path(places.private_folder(), library.parent.name, library.name)
+        library = build_once(order, shelf, find, environment, settings, reporter)
     try:
-        publish(str(library), str(copy))
-    except FileNotFoundError:
-        return library
-    return copy
+        return opened(library)
+    except Exception:
+        if library.exists():
+            raise
+    # It was pruned just now. Make it again where nobody prunes.
+    from .building import build_once
+
+    private = Shelf(Store(places.private_folder()), key)
+    return opened(build_once(order, private, lambda: None, environment, settings, reporter))
 
 
 def _safe_places(

@@ -1,0 +1,173 @@
+"""Isolated builds through the real pip, build and uv. They fetch build requirements from the index."""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from installers import Demo, Venv, hide_system_toolkits, read, repository_copy
+from projects import REPOSITORY, Project, run, targets_in
+
+UV = [sys.executable, "-m", "uv"]
+ALL_TARGETS = {"sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "ptx_120"}
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    return repository_copy(tmp_path_factory.mktemp("source") / "repository")
+
+
+@pytest.fixture(scope="module")
+def our_wheel(repository):
+    run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=repository)
+    return next(repository.glob("dist/*.whl"))
+
+
+@pytest.fixture
+def venv(tmp_path):
+    return Venv(tmp_path / "venv")
+
+
+@pytest.fixture
+def demo(tmp_path, our_wheel):
+    return Demo(tmp_path / "demo", tmp_path / "cache").declare(our_wheel.as_uri())
+
+
+def pip(venv, project, *arguments, ok=True, **variables):
+    command = ["-m", "pip", "install", "-v", "--no-deps", *arguments]
+    return venv.run(*command, ok=ok, cwd=project.root, env=project.environment(**variables))
+
+
+def install(tool, venv, project, **variables):
+    """Returns the tool's output."""
+    environment = project.environment(**variables)
+    if tool.startswith("pip"):
+        if tool != "pip-e":
+            venv.run("-m", "pip", "install", "--upgrade", "pip==23.*" if tool == "pip23" else "pip")
+        return pip(venv, project, *["-e"] * (tool == "pip-e"), ".", **variables)
+    if tool == "uv":
+        command = [*UV, "pip", "install", "-v", "--no-deps", "--python", venv.python, "."]
+        return run(command, cwd=project.root, env={**environment, "UV_NATIVE_TLS": "1"})
+    venv.link("build", "pyproject_hooks", "packaging", "tomli*")
+    output = venv.run("-m", "build", cwd=project.root, env=environment)
+    pip(venv, project, *project.root.glob("dist/*.whl"))
+    return output
+
+
+@pytest.mark.parametrize("tool", ["pip23", "pip", "build", "uv"])
+def test_an_isolated_build_uses_the_torch_being_installed_beside(tool, venv, demo):
+    output = install(tool, venv, demo)
+    assert f"using the torch in {venv.site}" in output
+    assert not re.search(r"(Collecting|Downloading) torch", output)
+    assert venv.value() == 1
+
+
+def test_an_editable_install_recompiles_only_what_changed_and_a_failure_changes_nothing(venv, demo):
+    demo.write("csrc/other.cu", "__global__ void other() {}")
+    assert "2 compiled" in install("pip-e", venv, demo)
+    demo.write("csrc/detail/value.h", "#define VALUE 2\n")
+    assert "1 compiled, 1 from the cache" in install("pip-e", venv, demo)
+    assert venv.value() == 2
+    demo.write("csrc/detail/value.h", "#define VALUE broken\n")
+    before = demo.tree()
+    for arguments in (["."], ["-e", "."]):
+        assert 'identifier "broken" is undefined' in pip(venv, demo, *arguments, ok=False)
+        assert demo.tree() == before
+    assert venv.value() == 2
+
+
+def test_with_no_torch_metadata_and_sdists_work_and_a_wheel_says_the_fix(demo, tmp_path, venv):
+    bare = Venv(tmp_path / "bare", with_torch=False)
+    bare.link("build", "pyproject_hooks", "packaging", "tomli*")
+    bare.run("-m", "build", "--sdist", cwd=demo.root, env=demo.environment(CUDA_HOME="/nowhere"))
+    output = pip(bare, demo, ".", ok=False)
+    assert "Preparing metadata (pyproject.toml): finished with status 'done'" in output
+    assert f"{bare.python} -m pip install torch" in output
+    pip(bare, demo, "--config-settings", f"torch-python={venv.folder}", ".")
+    assert list(bare.site.glob("demo/_C*.so"))
+
+
+def test_where_uv_hides_the_target_the_message_has_the_exact_fix(demo, venv):
+    command = [*UV, "build", "--wheel", "--python", "{}.{}".format(*sys.version_info)]
+    environment = demo.environment(UV_NATIVE_TLS=1, VIRTUAL_ENV=venv.folder)
+    assert "add -C torch-python=" in run(command, ok=False, cwd=demo.root, env=environment)
+    run([*command, "-C", f"torch-python={venv.folder}"], cwd=demo.root, env=environment)
+    assert read(next(demo.root.glob("dist/*.whl")), "cuda-build-ext.json")
+
+
+@pytest.mark.slow
+def test_a_venv_with_only_torch_gets_the_compiler_wheels(venv, demo, repository, tmp_path):
+    demo.declare(f"git+file://localhost{repository}")
+    output = pip(venv, demo, ".", **hide_system_toolkits(tmp_path / "hidden"))
+    assert re.search(r"CUDA 13.\d+ in \S*pip-build-env\S* \(NVIDIA's wheels\)", output)
+    assert venv.value() == 1
+
+
+def sample_copy(folder, cache):
+    """It builds with the package one folder up, as it does in the repository."""
+    ignored = shutil.ignore_patterns("build", "*.so", "*.egg-info", "__pycache__")
+    shutil.copytree(REPOSITORY / "sample_ext", folder, symlinks=True, ignore=ignored)
+    return Project(folder, cache)
+
+
+def check_sample(venv, project):
+    venv.link("*pytest*", "py.py", "pluggy*", "iniconfig*", "pygments*", "exceptiongroup*")
+    if not (venv.site / "packaging").exists():
+        venv.link("packaging", "tomli*")
+    assert " passed" in venv.run("-m", "pytest", "-q", project.root / "tests")
+    folder = Path(venv.run("-c", "import sample_ext; print(sample_ext.__path__[0])").strip())
+    libraries = list(folder.glob("*.so"))
+    assert [targets_in(each) for each in libraries] == [ALL_TARGETS] * 2
+
+
+def test_the_sample_with_no_variable_set(tmp_path, shared_cache):
+    sample = sample_copy(repository_copy(tmp_path / "repository") / "sample_ext", shared_cache)
+    output = sample.build(TORCH_CUDA_ARCH_LIST=None)
+    assert not re.search("the plain way|not shortened|no fast path", output)
+    assert [targets_in(each) for each in sample.root.glob("sample_ext/*.so")] == [ALL_TARGETS] * 2
+    assert " passed" in run([sys.executable, "-m", "pytest", "-q", "tests"], cwd=sample.root)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["pip23", "pip", "pip-e", "build", "uv"])
+def test_the_sample_through_each_installer(tool, tmp_path, shared_cache):
+    venv = Venv(shared_cache.with_name("sample-venv"))
+    sample = sample_copy(repository_copy(tmp_path / "repository") / "sample_ext", shared_cache)
+    install(tool, venv, sample, TORCH_CUDA_ARCH_LIST=None)
+    check_sample(venv, sample)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_sample_as_a_plain_setup_py_with_only_the_pypi_toolkit(
+    origin, tmp_path, shared_cache, repository, our_wheel
+):
+    venv = Venv(shared_cache.with_name("sample-venv"))
+    ours = our_wheel if origin == "wheel" else f"git+file://localhost{repository}"
+    venv.run("-m", "pip", "install", ours)
+    toolkit = tmp_path / "toolkit"
+    venv.run(
+        "-m",
+        "pip",
+        "install",
+        "--target",
+        toolkit,
+        "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]==13.0.*",
+    )
+    sample = sample_copy(tmp_path / "outside", shared_cache)
+    (sample.root / "pyproject.toml").unlink()
+    (sample.root / "cuda_build_ext").unlink(missing_ok=True)
+    variables = {
+        **hide_system_toolkits(tmp_path / "hidden"),
+        "PYTHONPATH": toolkit,
+        "TORCH_CUDA_ARCH_LIST": None,
+    }
+    assert f"in {toolkit}" in pip(
+        venv, sample, "--no-build-isolation", "--use-pep517", ".", **variables
+    )
+    check_sample(venv, sample)
+    venv.run(
+        "setup.py", "build_ext", "--inplace", cwd=sample.root, env=sample.environment(**variables)
+    )
+    assert [targets_in(each) for each in sample.root.glob("sample_ext/*.so")] == [ALL_TARGETS] * 2
