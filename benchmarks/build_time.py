@@ -137,6 +137,7 @@ def main() -> None:
         default=[1],
         help="target counts at which to time rebuilds",
     )
+    parser.add_argument("--builders", nargs="+", choices=BUILDERS, default=list(BUILDERS))
     parser.add_argument("--downloads", type=Path, default=Path("build/downloads"))
     parser.add_argument("--results", type=Path, help="add to this file, and report all that it has")
     options = parser.parse_args()
@@ -144,7 +145,7 @@ def main() -> None:
     rows: list[Row] = json.loads(options.results.read_text()) if saved else []
     for targets in options.targets:
         for name in options.inputs:
-            for builder in BUILDERS:
+            for builder in options.builders:
                 for row in run_cases(name, targets, builder, options):
                     rows.append({"input": name, "targets": targets, "builder": builder, **row})
                     print(rows[-1], file=sys.stderr, flush=True)

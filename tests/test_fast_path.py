@@ -148,6 +148,32 @@ def test_verify_fails_when_the_programs_differ(project):
         Mini(project, header).build(function("at::g()"), "a.cpp", verify=True)
 
 
+def test_a_device_pass_keeps_each_body_that_it_needs(project):
+    project.write(
+        "framework/launch.cuh",
+        "namespace at {\ntemplate <class T> __global__ void k() {}\ninline void launch() { k<int><<<1, 1>>>(); }\n}",
+    )
+    header = """
+    #include "launch.cuh"
+    namespace at {
+    __host__ __device__ int inherits();
+    inline int inherits() { return 2; }
+    constexpr int folded() { return 3; }
+    inline auto deduced() { return 4; }
+    template <class F> struct Runs { static void run() { F::go(); } };
+    struct Host { Host() : n(5) { ++n; } int get() const noexcept { return n; } int n; };
+    }"""
+    source = """
+    template <class T> __global__ void mine(int* out) { *out = at::inherits() + at::folded(); }
+    template <class T> struct Go { static void go() { mine<T><<<1, 1>>>(nullptr); } };
+    void launches() { at::launch(); at::Runs<Go<int>>::run(); }
+    """ + function("at::Host().get() + at::deduced()")
+    output = Mini(project, header).build(source, verify=True)
+    assert VERIFIED in output
+    assert "the plain way" not in output
+    assert call(project.root / "ext.so") == 10
+
+
 def test_an_unchecked_release_means_plain_nvcc(project, monkeypatch):
     monkeypatch.setattr(support, "CHECKED_RELEASES", frozenset())
     assert "has not been checked with nvcc" in Mini(project, "").build(kernel())
