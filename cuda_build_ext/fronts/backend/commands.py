@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from setuptools import Extension
+from setuptools.discovery import find_package_path
 
 from ...values.record import RECORD_FILE
 from ...values.request import Binary
@@ -19,8 +20,6 @@ from . import compatibility
 
 if TYPE_CHECKING:
     from .project import Project
-
-is_import_check = import_check.is_import_check
 
 
 def install(project: Project) -> None:
@@ -35,13 +34,29 @@ def install(project: Project) -> None:
         distribution.get_option_dict("bdist_wheel").setdefault(
             "py_limited_api", ("cuda-build-ext", tag)
         )
-    mixins = {"build_py": _BuildPy}
+    _forget_import_checks(distribution)
     if project.extensions:
-        mixins.update(build_ext=_BuildExt, bdist_wheel=_BdistWheel)  # type: ignore[arg-type]
-    for name, mixin in mixins.items():
-        base = distribution.get_command_class(name)
-        bases = (mixin, base) if name != "build_ext" else (mixin, *_builder_bases(base))
-        distribution.cmdclass[name] = type(name, bases, {"project": project})
+        builders = _builder_bases(distribution.get_command_class("build_ext"))
+        packer = distribution.get_command_class("bdist_wheel")
+        for name, bases in (
+            ("build_ext", (_BuildExt, *builders)),
+            ("bdist_wheel", (_BdistWheel, packer)),
+        ):
+            distribution.cmdclass[name] = type(name, bases, {"project": project})
+
+
+def _forget_import_checks(distribution: Any) -> None:
+    """Those that an editable install left in the source tree look like packages."""
+    distribution.set_defaults()
+    if distribution.packages:
+        folders = distribution.package_dir or {}
+        distribution.packages = [
+            name
+            for name in distribution.packages
+            if not import_check.is_import_check(
+                Path(find_package_path(name, folders, os.curdir), "__init__.py")
+            )
+        ]
 
 
 def _builder_bases(own: type) -> tuple[type, ...]:
@@ -54,13 +69,6 @@ def _builder_bases(own: type) -> tuple[type, ...]:
         )
     # A project's own subclass of setuptools' command comes first, and reaches ours by super().
     return (BuildExtension,) if issubclass(BuildExtension, own) else (own, BuildExtension)
-
-
-class _BuildPy:
-    def find_package_modules(self, package: str, package_dir: str) -> list[tuple[str, str, str]]:
-        """Less the import checks that an editable install left in the source tree."""
-        modules = super().find_package_modules(package, package_dir)  # type: ignore[misc]
-        return [each for each in modules if not is_import_check(each[2])]
 
 
 class _BuildExt(BuildExtension if TYPE_CHECKING else object):  # type: ignore[misc]

@@ -129,13 +129,10 @@ class Project:
 
     def sources_digest(self) -> str:
         """The same in a checkout and in its sdist, on any machine."""
-        self.distribution.set_defaults()
         modules = self.distribution.get_command_obj("build_py")
         modules.ensure_finalized()
         paths = {path for each in self.extensions for path in project_files(each)}
-        paths.update(
-            each for each in modules.get_source_files() if not commands.is_import_check(each)
-        )
+        paths.update(modules.get_source_files())
         options = [
             [each.name, all_flags(each), each.libraries, each.extra_link_args, _own_targets(each)]
             for each in self.extensions
