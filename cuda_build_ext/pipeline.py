@@ -5,18 +5,19 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from .choose.compiler import choose_compiler
 from .choose.jobs import Budget
-from .choose.targets import TARGET_OPTIONS, TargetChooser, Targets
+from .choose.targets import TARGET_OPTIONS, TargetChooser, Targets, named_in_flags
 from .choose.toolkit import choose_toolkit
 from .execute.build import Outcome, execute
 from .execute.cache.store import FORMAT
 from .plan.database import compile_commands
 from .plan.recipe import Choices, Planner, user_nvcc_options
 from .probe import compilers, gpus, resources, toolkits, torch_install
+from .values.arch import Arch, ArchList
 from .values.commands import Plan, Recipe
 from .values.environment import Environment
 from .values.errors import BuildError
@@ -27,6 +28,11 @@ from .values.request import CUDA_SUFFIXES, Binary, Request
 from .values.settings import Settings
 
 _UNCHECKED_HOST = ("-allow-unsupported-compiler", "--allow-unsupported-compiler")
+
+
+def _named_in_list(text: str | None) -> list[Arch]:
+    typed = ArchList.parse(text) if text else ArchList()
+    return [*typed.archs, *(arch for family in typed.families for arch in family)]
 
 
 def installed_torch(environment: Environment, settings: Settings) -> Framework | None:
@@ -85,24 +91,41 @@ class Machine:
         return self.environment.users_list(self.settings.archs)
 
     def targets(self, nvcc_flags: tuple[str, ...] = ()) -> Targets:
-        return self.target_chooser.choose(read_options(nvcc_flags), *self.users_list or (None,))
+        options = read_options(nvcc_flags)
+        if forced := self.settings.force_archs:
+            # `run` sets the variable to the forced list, so another value is the setup.py's.
+            listed = (
+                self.environment.get("TORCH_CUDA_ARCH_LIST")
+                if self.environment.is_under_run
+                else None
+            )
+            asked = named_in_flags(options) or _named_in_list(None if listed == forced else listed)
+            return self.target_chooser.overridden(asked, forced)
+        return self.target_chooser.choose(options, *self.users_list or (None,))
 
     def _targets_by_source(self, binary: Binary) -> dict[str, Targets]:
         own = dict(binary.source_archs)
-        chosen = {}
-        for source in (each for each in binary.sources if each.endswith(CUDA_SUFFIXES)):
-            if listed := own.get(source) or binary.archs:
-                owner = source if source in own else binary.name
-                chosen[source] = self.target_chooser.from_list(listed, f"the archs of {owner}")
+        has_own = any(each.name in TARGET_OPTIONS for each in read_options(binary.nvcc_flags))
+        flags = binary.nvcc_flags if has_own else binary.device_link_flags or ()
+
+        @cache
+        def choose(listed: str | None, owner: str) -> Targets:
+            if listed is None:
+                targets = self.targets(flags)
+            elif forced := self.settings.force_archs:
+                targets = self.target_chooser.overridden(_named_in_list(listed), forced)
             else:
-                has_own = any(
-                    each.name in TARGET_OPTIONS for each in read_options(binary.nvcc_flags)
-                )
-                chosen[source] = self.targets(
-                    binary.nvcc_flags if has_own else binary.device_link_flags or ()
-                )
-            self.reporter.info(f"targets {chosen[source]}")
-        return chosen
+                targets = self.target_chooser.from_list(listed, f"the archs of {owner}")
+            self.reporter.info(f"targets {targets}")
+            return targets
+
+        return {
+            source: choose(
+                own.get(source) or binary.archs, source if source in own else binary.name
+            )
+            for source in binary.sources
+            if source.endswith(CUDA_SUFFIXES)
+        }
 
     def budget(self, jobs: int | None = None) -> Budget:
         count = self.environment.count
@@ -110,7 +133,7 @@ class Machine:
 
     def choices(self, binary: Binary) -> Choices:
         toolkit = self.toolkit if binary.needs_toolkit else None
-        host = self._host_compiler(binary) if binary.has_cuda_sources else None
+        host = self.host_compiler(binary) if binary.has_cuda_sources else None
         # One compiler for everything, unless the user named another or nvcc got a C driver.
         shares_host = (
             host and not self.environment.get("CXX") and "++" in os.path.basename(host.path)
@@ -151,7 +174,7 @@ class Machine:
         )
         return choose_compiler(demanded, (), usual, None, 0, self.reporter)
 
-    def _host_compiler(self, binary: Binary) -> Compiler:
+    def host_compiler(self, binary: Binary) -> Compiler:
         environment = self.environment
         before, after = user_nvcc_options(environment)
         project = read_options(binary.nvcc_flags)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..values.arch import Arch, ArchList, canonical, format_list, to_gencode
+from ..values.arch import Arch, ArchList, can_run, canonical, format_list, to_gencode
 from ..values.errors import BuildError, SettingError
 from ..values.facts import Framework, Gpu, Toolkit
 from ..values.nvcc_options import Option, to_words
@@ -64,6 +64,37 @@ class TargetChooser:
         for keyword in typed.keywords:
             wanted += self._expand(keyword, origin)
         return _targets(self._surviving(canonical(wanted), origin), f"from {origin}")
+
+    def overridden(self, asked: Sequence[Arch], forced: str) -> Targets:
+        """The forced targets in place of those that a source `asked` for, where they can be."""
+        wanted = self.from_list(forced, "force-archs").archs
+        given = [arch for each in wanted if (arch := self._adapted(each, asked))]
+        if not asked:
+            return _targets(given, "forced")
+        instead = f"the project's {format_list(canonical(asked))}"
+        if given:
+            return _targets(given, f"forced, in place of {instead}")
+        lowest = self.from_list(str(min(asked, key=self._removed_last)), "the project's targets")
+        return _targets(lowest.archs, f"the lowest of {instead}, which rule out {forced}")
+
+    def _removed_last(self, arch: Arch) -> tuple[bool, Arch]:
+        return not self._supports(arch), arch
+
+    def _adapted(self, wanted: Arch, asked: Sequence[Arch]) -> Arch | None:
+        if not asked:
+            return wanted
+        if wanted.capability < min(asked).capability:
+            return None
+        for each in sorted(asked, key=lambda arch: arch.suffix):
+            suffixed = replace(wanted, suffix=each.suffix)
+            if each.suffix and can_run(each, wanted) and self._supports(suffixed):
+                return wanted if wanted.suffix else suffixed
+        # A source that names only chips and families uses instructions that others lack.
+        return (
+            wanted
+            if any(not a.suffix and a.capability <= wanted.capability for a in asked)
+            else None
+        )
 
     def _supports(self, arch: Arch) -> bool:
         return arch.with_ptx(False) in self.toolkit.archs
@@ -169,6 +200,13 @@ class TargetChooser:
                     kept.append(_gencode(min(arch for _, arch in live).number, live))
         self._report_removed(removed, origin)
         return Targets(canonical(archs), to_words(kept), f"from {origin}") if kept else None
+
+
+def named_in_flags(options: Sequence[Option]) -> list[Arch]:
+    """Every target that these flags name, whether or not this nvcc has it."""
+    own = _as_gencode([option for option in options if option.name in TARGET_OPTIONS])
+    codes = (option.value.partition("code=")[2] for option in own)
+    return [Arch.from_number(number) for each in codes for _, number in _CODE.findall(each)]
 
 
 def _targets(archs: Iterable[Arch], reason: str) -> Targets:

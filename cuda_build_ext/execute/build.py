@@ -7,21 +7,24 @@ import re
 import shlex
 import time
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ..choose.jobs import Budget
 from ..values.commands import Plan, Recipe
 from ..values.environment import Environment
-from ..values.errors import BuildError, CompileError
+from ..values.errors import BuildError
 from ..values.report import Reporter
 from ..values.settings import Settings
-from . import plain
+from . import failures, plain, progress, timeline
 from .cache.store import Store
 from .cache.witness import Witness
-from .fast.route import NotFastError, fast_path_version, fast_route
-from .graph import run_graph
+from .graph import Jobs, run_graph
+from .routing import Router, way_of_compiling
 from .scratch import publish, scratch_folder
-from .steps import Result, Route, Step
+from .sharing import Sharing
+from .steps import Result, Step
 from .work import Ledger, Product, Unit
 
 
@@ -32,6 +35,8 @@ class Outcome:
     built: dict[str, Recipe] = field(default_factory=dict)
     witnesses: dict[str, list[Witness] | None] = field(default_factory=dict)
     failed: dict[str, BuildError] = field(default_factory=dict)  # optional binaries, by name
+    seconds: dict[str, float] = field(default_factory=dict)  # of all its steps, by source
+    results: list[tuple[str, Result]] = field(default_factory=list)  # with each step's label
 
 
 def execute(
@@ -39,72 +44,75 @@ def execute(
 ) -> Outcome:
     started = time.monotonic()
     store = Store(settings.cache_dir) if settings.cache and settings.cache_dir else None
+    outcome = Outcome()
     try:
         with scratch_folder() as scratch:
             ledger = Ledger(store, plan, scratch, environment, reporter)
+            sharing = Sharing(settings, environment, reporter)
+            router = Router(plan, environment, settings, reporter, ledger, sharing)
             try:
-                outcome = _Build(
-                    plan, budget, environment, settings, reporter, ledger, scratch
-                ).run()
+                _Build(router, budget, store, scratch, outcome).run()
             finally:
                 ledger.close(settings.cache_size)
+                if settings.timeline:
+                    _write_timeline(Path(settings.timeline), outcome, started, reporter)
     except OSError as error:
         raise BuildError(f"the build can't write its files: {error}") from error
     reporter.info(
         f"{outcome.compiled} compiled, {outcome.cached} from the cache, "
         f"in {time.monotonic() - started:.1f} s"
     )
+    if len(outcome.seconds) > 1:
+        slowest = sorted(outcome.seconds.items(), key=lambda each: -each[1])[:3]
+        reporter.info("slowest: " + ", ".join(f"{name} {s:.1f} s" for name, s in slowest))
     return outcome
 
 
-@dataclass
-class _Build:
-    plan: Plan
-    budget: Budget
-    environment: Environment
-    settings: Settings
-    reporter: Reporter
-    ledger: Ledger
-    scratch: str
+def _write_timeline(path: Path, outcome: Outcome, started: float, reporter: Reporter) -> None:
+    try:
+        path.write_text(timeline.trace(outcome.results, started))
+    except OSError as error:
+        reporter.warn(f"the timeline can't be written: {error}")
+    else:
+        reporter.notice(f"open the timeline {path} at https://ui.perfetto.dev")
 
-    def __post_init__(self) -> None:
-        self.outcome = Outcome()
+
+class _Build:
+    def __init__(
+        self, router: Router, budget: Budget, store: Store | None, scratch: str, outcome: Outcome
+    ) -> None:
+        self.router, self.budget, self.store = router, budget, store
+        self.scratch, self.outcome = scratch, outcome
+        self.plan, self.reporter = router.plan, router.reporter
+        self.ledger, self.sharing = router.ledger, router.sharing
         self.products: list[Product] = []
         self.owners: dict[Step, tuple[Product, Unit | None]] = {}
         self.retried_alone: set[Step] = set()
         self.shown: set[str] = set()
 
-    def run(self) -> Outcome:
+    def run(self) -> None:
         missing = self._take_from_cache()
         self.outcome.compiled = len(missing)
-        for unit in missing:
-            self._choose_route(unit)
+        if missing:
+            self.sharing.connect(missing[0].recipe.link.linker)
+        self._route(missing)
         for product in self.products:
             if any(unit.route for unit in product.units) or not self.ledger.fetch_binary(product):
                 self._add_link(product)
         while steps := self._unfinished():
-            passes = [
-                n
-                for each in self.products
-                for u in each.units
-                if u.route
-                for n in u.route.whole_passes
-            ]
-            self._run(steps, self.budget.ninja_jobs(passes))
+            self._run(steps, self._jobs())
             for step in steps:
                 if step.result and step.result.status and step in self._unfinished():
                     self._recover(step)
+        self.sharing.finish()
         # Nothing is published until every binary that must exist does.
         for product in self.products:
             publish(product.staged, os.path.join(self.plan.root, product.recipe.output))
             self.outcome.built[product.recipe.name] = product.recipe
             self.outcome.witnesses[product.recipe.name] = self.ledger.witnesses(product)
-        return self.outcome
 
     def _take_from_cache(self) -> list[Unit]:
-        way = "plain"
-        if self.settings.fast:
-            way = f"{'verified' if self.settings.verify else 'fast'} {fast_path_version()}"
+        way = way_of_compiling(self.router.settings)
         missing = []
         for number, recipe in enumerate(self.plan.recipes):
             product = Product(recipe, os.path.join(self.scratch, f"binary{number}"))
@@ -119,35 +127,12 @@ class _Build:
                     missing.append(unit)
         return missing
 
-    def _choose_route(self, unit: Unit) -> None:
-        compile = unit.compile
-        threads = self.budget.nvcc_threads(self.outcome.compiled, compile.target_count)
-        if not self.budget.threads:
-            threads = min(threads, plain.projects_threads(compile) or threads)
-        unit.route, unit.is_fast = self._plain_route(unit, threads), False
-        if not self.settings.fast or unit.fell_back:
-            return
-        try:
-            if self.ledger.has_fallen_back(unit):
-                raise NotFastError("it failed for this file before")
-            unit.route = fast_route(
-                compile,
-                self.plan,
-                unit.recipe.name,
-                unit.folder,
-                self.environment,
-                self.ledger.step_cache(unit),
-                compare=self.settings.verify,
-            )
-            unit.is_fast = True
-        except NotFastError as why:
-            self.reporter.detail(f"no fast path for {compile.source}: {why}")
+    def _route(self, units: list[Unit]) -> None:
+        def route(unit: Unit) -> None:
+            self.router.route(unit, self.budget, self.outcome.compiled)
 
-    def _plain_route(self, unit: Unit, threads: int) -> Route:
-        is_fixed = self.environment.get("SOURCE_DATE_EPOCH") is not None
-        return plain.plain_route(
-            unit.compile, self.plan.root, unit.folder, threads, reproducible=is_fixed
-        )
+        with ThreadPoolExecutor(self.budget.resources.cpus) as pool:  # each waits for a dry run
+            list(pool.map(route, units))
 
     def _add_link(self, product: Product) -> None:
         last_steps = [unit.steps[-1] for unit in product.units if unit.steps]
@@ -156,35 +141,67 @@ class _Build:
         self.owners[product.link] = (product, None)
         self.owners.update({step: (product, unit) for unit in product.units for step in unit.steps})
 
+    def _pending_units(self) -> list[Unit]:
+        units = (unit for each in self.products for unit in each.units)
+        return [unit for unit in units if unit.steps and not unit.steps[-1].succeeded]
+
     def _unfinished(self) -> list[Step]:
-        steps = [step for each in self.products for unit in each.units for step in unit.steps]
+        steps = [step for unit in self._pending_units() for step in unit.steps]
         steps += [each.link for each in self.products if each.link]
         return [step for step in steps if not step.succeeded]
 
-    def _run(self, steps: list[Step], jobs: int) -> None:
-        variables = {**self.environment.for_compilers(), "TMPDIR": self.scratch}
+    def _jobs(self) -> Jobs:
+        routes = (unit.route for unit in self._pending_units() if unit.route)
+        local = self.budget.ninja_jobs(
+            [threads for each in routes for threads in each.whole_passes]
+        )
+        return Jobs(local, self.sharing.remote_jobs)
+
+    def _run(self, steps: list[Step], jobs: Jobs) -> None:
+        variables = {**self.router.environment.for_compilers(), "TMPDIR": self.scratch}
         # Compilers fault in gigabytes page by page. Where the kernel allows, ask for huge pages.
         variables.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
-        self.reporter.detail(f"running {len(steps)} steps, {jobs} at a time")
-        run_graph(steps, jobs, self.scratch, (self.plan.root, variables), self._on_done)
+        remote = f", and {jobs.remote} on the cluster" if jobs.remote else ""
+        self.reporter.detail(f"running {len(steps)} steps, {jobs.local} at a time{remote}")
+        context = (self.plan.root, variables)
+        is_dumb = variables.get("TERM") in ("dumb", "unknown")
+        with progress.showing(steps, sum(jobs), self.reporter, is_dumb=is_dumb) as tick:
+            run_graph(steps, jobs, self.scratch, context, self._on_done, tick)
 
-    def _on_done(self, step: Step) -> None:
+    def _on_done(self, step: Step) -> bool:
+        """Says whether the steps that are running should go on."""
         assert step.result is not None
         product, unit = self.owners[step]
+        self.outcome.results.append((step.label, step.result))
         for line in (*map(shlex.join, step.result.commands), *step.result.remarks):
             self.reporter.detail(line)
         self.reporter.detail(f"{step.label}: {step.result.seconds:.1f} s")
         if not step.succeeded:
-            if not step.result.was_killed:  # at once: other steps may take minutes to end
-                self._show(step.result.output)
-        elif unit is None:
+            return self._on_failure(step.result, product, unit)
+        if unit is None:
             self._show(step.result.output)
             self.ledger.keep_binary(product, step.result.output)
         elif step is unit.steps[-1]:
-            output = _distinct(each.result.output for each in unit.steps if each.result)
+            results = [each.result for each in unit.steps if each.result]
+            output = _distinct(each.output for each in results)
+            self.outcome.seconds[unit.compile.source] = sum(each.seconds for each in results)
             self.reporter.info(f"compiled {unit.compile.source} for {product.recipe.name}")
             self._show(output)
             self.ledger.keep_object(unit, output)
+            unit.remove_intermediates()
+        return True
+
+    def _on_failure(self, result: Result, product: Product, unit: Unit | None) -> bool:
+        if result.launcher_failed:
+            return False
+        if unit and unit.is_fast and result.is_doubtful and not result.was_killed:
+            # Said now: if the source is at fault, confirming that takes a whole compile.
+            says = "".join(f": {line}" for line in failures.first_error(result.output)[:1])
+            self.reporter.info(
+                f"the fast path failed for {unit.compile.source}; compiling it the plain way{says}"
+            )
+            return True
+        return result.was_killed or product.recipe.optional
 
     def _show(self, output: str) -> None:
         self.reporter.tool_output(_distinct([output], self.shown))
@@ -192,30 +209,40 @@ class _Build:
     def _recover(self, step: Step) -> None:
         assert step.result is not None
         product, unit = self.owners[step]
-        if step.result.was_killed and step not in self.retried_alone:
+        if step.result.launcher_failed:
+            self.sharing.give_up((step.result.output.strip().splitlines() or ["it failed"])[-1])
+            self._reroute(self._pending_units())
+        elif step.result.was_killed and step not in self.retried_alone:
             self.reporter.warn(f"{step.label} was killed, probably for memory; retrying it alone")
             self._retry_alone(step, product, unit)
-        elif unit and unit.is_fast and step.result.is_doubtful:
-            self.reporter.info(
-                f"the fast path failed for {unit.compile.source}; compiling it the plain way"
-            )
+        elif unit and unit.is_fast and step.result.is_doubtful and not step.result.was_killed:
             unit.fell_back = True
-            self._choose_route(unit)
-            self._add_link(product)
-        elif product.recipe.optional:
-            self.outcome.failed[product.recipe.name] = _failure(step.result, product, unit)
-            self.products.remove(product)
+            self._reroute([unit])
         else:
-            raise _failure(step.result, product, unit)
+            name = product.recipe.name
+            doing = f"compiling {unit.compile.source} for {name}" if unit else f"linking {name}"
+            error = failures.explained(doing, step.result, self.store)
+            if not product.recipe.optional:
+                raise error
+            self.outcome.failed[name] = error
+            self.products.remove(product)
+
+    def _reroute(self, units: list[Unit]) -> None:
+        for unit in units:
+            unit.move_aside()
+        self._route(units)
+        for product in self.products:
+            if not set(units).isdisjoint(product.units):
+                self._add_link(product)
 
     def _retry_alone(self, step: Step, product: Product, unit: Unit | None) -> None:
         self.budget = self.budget.halved()
-        if unit is not None and not unit.is_fast:
-            unit.route = self._plain_route(unit, threads=1)
+        if unit is not None and not unit.is_fast and len(unit.steps) == 1:
+            self.router.route_plain(unit, threads=1)
             self._add_link(product)
             step = unit.steps[0]
         self.retried_alone.add(step)
-        self._run([step], 1)
+        self._run([step], Jobs(1))
         if not step.succeeded:
             self._recover(step)
 
@@ -230,19 +257,3 @@ def _distinct(outputs: Iterable[str], seen: set[str] | None = None) -> str:
                 seen.add(paragraph)
                 parts.append(paragraph)
     return "\n".join(parts)
-
-
-def _failure(result: Result, product: Product, unit: Unit | None) -> CompileError:
-    name = product.recipe.name
-    doing = f"compiling {unit.compile.source} for {name}" if unit else f"linking {name}"
-    if result.was_killed:
-        return CompileError(
-            f"{doing} was killed even when it ran alone: there is too little memory",
-            fix="free some memory, or raise the container's limit",
-            output=result.output,
-        )
-    lines = [line.strip() for line in result.output.splitlines() if line.strip()]
-    errors = [
-        line for line in lines if re.search(r"\b(?:error|fatal)\b|cannot find|undefined", line)
-    ]
-    return CompileError(f"{doing} failed", *(errors or lines)[:1], output=result.output)

@@ -6,16 +6,20 @@ user's is ever quoted for ninja or for a shell.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
+import selectors
 import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import IO, NamedTuple
 
 import ninja
 
@@ -24,61 +28,95 @@ from . import guard, worker
 from .steps import Result, Step
 
 _PYTHON = (sys.executable, "-I", "-S")
+_TICK = 0.25  # seconds
+
+
+class Jobs(NamedTuple):
+    local: int
+    remote: int = 0
 
 
 def run_graph(
     steps: Sequence[Step],
-    jobs: int,
+    jobs: Jobs,
     scratch: str,
     context: tuple[str, Mapping[str, str]],
-    on_done: Callable[[Step], None],
+    on_done: Callable[[Step], bool],
+    tick: Callable[[], None],
 ) -> None:
-    """Run until all are done or one fails. `context` is the commands' folder and environment."""
+    """Run until all are done or one fails. `context` is the commands' folder and environment.
+
+    After a failure the running steps are waited for, unless `on_done` returns False.
+    """
     folder = Path(tempfile.mkdtemp(prefix="graph", dir=scratch))
     (folder / "context").write_bytes(pickle.dumps(context))
     for number, step in enumerate(steps):
-        step.result = None
+        step.started = step.result = None
         (folder / f"{number}.step").write_bytes(pickle.dumps(step.action))
-    (folder / "build.ninja").write_bytes(os.fsencode(_ninja_file(steps)))
+    (folder / "build.ninja").write_bytes(os.fsencode(_ninja_file(steps, jobs)))
 
     chatter = []
-    with subprocess.Popen(
-        [*_PYTHON, guard.__file__, scratch, _ninja_program(), "-j", str(jobs)],
-        cwd=folder,
-        env={name: value for name, value in context[1].items() if name != "MAKEFLAGS"},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        start_new_session=True,  # it must outlive a signal to our process group
-    ) as process:
+    was_stopped = False
+    with (
+        (folder / worker.STARTED).open("w+") as started,
+        subprocess.Popen(
+            [*_PYTHON, guard.__file__, scratch, _ninja_program(), "-j", str(sum(jobs))],
+            cwd=folder,
+            env={name: value for name, value in context[1].items() if name != "MAKEFLAGS"},
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # it must outlive a signal to our process group
+        ) as process,
+    ):
         assert process.stdin and process.stdout
         try:
-            for raw in process.stdout:
-                line = raw.decode(errors="replace").strip()
-                if line.startswith(worker.DONE):
+            for line in _lines(process.stdout):
+                for number in map(int, started.read().split()):
+                    steps[number].started = time.monotonic()
+                if line is None:
+                    tick()
+                elif not line.startswith(worker.DONE):
+                    chatter.append(line)
+                elif not was_stopped:
                     number = int(line.removeprefix(worker.DONE))
                     steps[number].result = pickle.loads((folder / f"{number}.result").read_bytes())
-                    on_done(steps[number])
-                else:
-                    chatter.append(line)
+                    if was_stopped := not on_done(steps[number]):
+                        with contextlib.suppress(BrokenPipeError):
+                            process.stdin.write(b"!")
         except BaseException:
             process.stdin.close()
             process.stdout.read()
             raise
         status = process.wait()
-    _account_for_the_rest(steps, folder, status, chatter, on_done)
+    if not was_stopped:
+        _account_for_the_rest(steps, status, chatter, on_done)
+
+
+def _lines(pipe: IO[bytes]) -> Iterator[str | None]:
+    """Each line as it comes, and None a few times a second and at the end."""
+    pending, due = b"", 0.0
+    with selectors.DefaultSelector() as selector:
+        selector.register(pipe, selectors.EVENT_READ)
+        while True:
+            if selector.select(_TICK):
+                if not (chunk := pipe.read(1 << 16)):
+                    break
+                *lines, pending = (pending + chunk).split(b"\n")
+                yield from (line.decode(errors="replace").strip() for line in lines)
+            if time.monotonic() >= due:
+                due = time.monotonic() + _TICK
+                yield None
+    yield None
 
 
 def _account_for_the_rest(
-    steps: Sequence[Step],
-    folder: Path,
-    status: int,
-    chatter: list[str],
-    on_done: Callable[[Step], None],
+    steps: Sequence[Step], status: int, chatter: list[str], on_done: Callable[[Step], bool]
 ) -> None:
     crashed = any(line.startswith("Traceback") for line in chatter)
-    for number, step in enumerate(steps):
-        if step.result is None and (folder / f"{number}.started").exists() and not crashed:
+    for step in steps:
+        if step.result is None and step.started and not crashed:
             step.result = Result(status=-signal.SIGKILL)
             on_done(step)
     has_failure = any(step.result and step.result.status for step in steps)
@@ -86,13 +124,17 @@ def _account_for_the_rest(
         raise BuildError(f"ninja stopped with status {status}", *chatter[-8:])
 
 
-def _ninja_file(steps: Sequence[Step]) -> str:
+def _ninja_file(steps: Sequence[Step], jobs: Jobs) -> str:
     command = shlex.join([*_PYTHON, worker.__file__]).replace("$", "$$")
     numbers = {step: number for number, step in enumerate(steps)}
     lines = ["rule step", f"  command = exec {command} $number", "  description = $number"]
+    if jobs.remote:
+        lines += [f"pool {name}\n  depth = {depth}" for name, depth in jobs._asdict().items()]
     for step, number in numbers.items():
         inputs = " ".join(f"{numbers[each]}.result" for each in step.after if each in numbers)
         lines += [f"build {number}.result: step {inputs}", f"  number = {number}"]
+        if jobs.remote:
+            lines.append(f"  pool = {'remote' if step.is_remote else 'local'}")
     return "\n".join(lines) + "\n"
 
 

@@ -1,7 +1,8 @@
 """Run ninja, and end it if the build's own process dies: `guard.py SCRATCH NINJA ARGUMENT…`.
 
 A process can't clean up after SIGKILL. So the build holds the other end of this script's standard
-input, and the script takes the end of that input as the order to stop.
+input, and the script takes the end of that input as the order to stop and clean up. A byte is the
+order to stop only.
 """
 
 from __future__ import annotations
@@ -18,8 +19,8 @@ def main(scratch: str, *ninja_command: str) -> int:
     abandoned = threading.Event()
 
     def watch() -> None:
-        os.read(0, 1)
-        abandoned.set()
+        if not os.read(0, 1):
+            abandoned.set()
         ninja.terminate()  # ninja passes this on to the process group of each step
 
     watcher = threading.Thread(target=watch, daemon=True)

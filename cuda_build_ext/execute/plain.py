@@ -11,8 +11,11 @@ from pathlib import Path
 
 from ..values.commands import Compile, Recipe
 from ..values.errors import BuildError
+from ..values.facts import Launcher
 from ..values.nvcc_options import last_value, nvcc_would_mangle, read_options, to_words
 from ..values.release import Release
+from . import launch
+from .response_files import for_gcc
 from .steps import Route, Shell, Step, run_command
 
 THREADS_SINCE = Release(11, 2)
@@ -21,17 +24,28 @@ OBJECT = "unit.o"
 
 
 def plain_route(
-    compile: Compile, root: str, folder: str, threads: int, *, reproducible: bool
+    compile: Compile,
+    root: str,
+    folder: str,
+    threads: int,
+    launcher: Launcher | None,
+    *,
+    reproducible: bool,
 ) -> Route:
-    depfile = os.path.join(folder, "plain.d")
-    argv = [
-        *command(compile, root, folder),
-        "-MD",
-        "-MF",
-        depfile,
-        "-o",
-        os.path.join(folder, OBJECT),
-    ]
+    depfile, output = os.path.join(folder, "plain.d"), os.path.join(folder, OBJECT)
+    argv = command(compile, root, folder)
+    if launcher and compile.toolkit is None:
+        *compiler, _, source = argv
+        text = os.path.join(folder, "unit.ii")
+        preprocess = [*compiler, "-E", source, "-MD", "-MF", depfile, "-o", text]
+        first = Step(f"{source} (preprocess)", partial(run_command, preprocess), weight=0.1)
+        action = partial(launch.compile_text, launcher, compiler, text, output)
+        return Route((first, Step(source, action, (first,), is_remote=True)), (depfile,), (1,))
+    if launcher and not (reproducible or compile.verbatim_flags or needs_stand_in(compile, root)):
+        # It may list the headers of one pass only, so our own cache can't keep this object.
+        whole = partial(launch.run, launcher, [*argv, "-o", output], folder=root)
+        return Route((Step(compile.source, whole, is_remote=True),), (), (1,))
+    argv += ["-MD", "-MF", depfile, "-o", output]
     if compile.toolkit and reproducible and not needs_stand_in(compile, root):
         # nvcc derives names from its input's full path, and from those of its temporary files.
         at = argv.index("-c") + 1
@@ -57,7 +71,7 @@ def command(compile: Compile, root: str, folder: str) -> list[str]:
         return [compile.program, *compile.flags, "-c", compile.source]
     argv = [compile.program]
     if compile.verbatim_flags:
-        argv += ["-Xcompiler", _response_file(folder, compile.verbatim_flags)]
+        argv += ["-Xcompiler", for_gcc(Path(folder, "flags.rsp"), compile.verbatim_flags)]
     source = compile.source
     if needs_stand_in(compile, root):
         source = _stand_in(os.path.join(root, source), folder)
@@ -95,15 +109,9 @@ def _stand_in(path: str, folder: str) -> str:
     return str(stand_in)
 
 
-def _response_file(folder: str, flags: Sequence[str]) -> str:
-    path = Path(folder, "flags.rsp")
-    quoted = ('"' + re.sub(r'(["\\])', r"\\\1", flag) + '"\n' for flag in flags)
-    path.write_bytes(os.fsencode("".join(quoted)))
-    return f"@{path}"
-
-
 def link_step(recipe: Recipe, objects: Sequence[str], output: str, after: Sequence[Step]) -> Step:
-    return Step(f"link {recipe.name}", partial(_link, recipe, list(objects), output), tuple(after))
+    action = partial(_link, recipe, list(objects), output)
+    return Step(f"link {recipe.name}", action, tuple(after), weight=0.05)
 
 
 def trace_file(output: str) -> str:

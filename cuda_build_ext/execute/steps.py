@@ -8,6 +8,8 @@ import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from .response_files import within_limits
+
 
 @dataclass
 class Result:
@@ -17,6 +19,8 @@ class Result:
     remarks: list[str] = field(default_factory=list)  # for verbose output
     # A failure that the way of compiling may have caused, and not the source.
     is_doubtful: bool = False
+    launcher_failed: bool = False
+    started: float = 0.0  # by time.monotonic(), which all processes share
     seconds: float = 0.0
 
     @property
@@ -45,32 +49,56 @@ class Shell:
         self.variables = dict(variables)
         self.result = Result()
 
-    def run(self, argv: Sequence[str], *, capture: bool = False) -> bytes:
-        """With `capture`, standard output is returned and kept out of the step's output."""
+    def run(
+        self,
+        argv: Sequence[str],
+        *,
+        capture: bool = False,
+        folder: str | None = None,
+        variables: Mapping[str, str] | None = None,
+        watch: tuple[float, Callable[[], None]] | None = None,
+    ) -> bytes:
+        """With `capture`, standard output is returned and kept out of the step's output.
+
+        `watch` is a number of seconds, and a check to make that often. It may raise.
+        """
         self.result.commands.append(argv)
         try:
-            done = subprocess.run(
-                argv,
-                cwd=self.root,
-                env=self.variables,
+            process = subprocess.Popen(
+                within_limits(argv, self.variables["TMPDIR"]),
+                cwd=folder or self.root,
+                env=variables or self.variables,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE if capture else subprocess.STDOUT,
-                check=False,
             )
         except OSError as error:
             raise self.failure(f"{argv[0]}: {error.strerror}") from None
-        printed = done.stderr if capture else done.stdout
-        self.result.output += printed.decode("utf-8", "backslashreplace")
-        if done.returncode != 0:
-            self.result.status = done.returncode
+        stdout, stderr = _outputs(process, watch)
+        self.result.output += (stderr if capture else stdout).decode("utf-8", "backslashreplace")
+        if process.returncode != 0:
+            self.result.status = process.returncode
             raise StepFailedError
-        return done.stdout if capture else b""
+        return stdout if capture else b""
 
     def failure(self, message: str) -> StepFailedError:
         self.result.status = 1
         self.result.output += message + os.linesep
         return StepFailedError()
+
+
+def _outputs(
+    process: subprocess.Popen[bytes], watch: tuple[float, Callable[[], None]] | None
+) -> tuple[bytes, bytes]:
+    try:
+        while watch:
+            try:
+                return process.communicate(timeout=watch[0])
+            except subprocess.TimeoutExpired:
+                watch[1]()
+        return process.communicate()
+    finally:
+        process.kill()
 
 
 @dataclass(eq=False)
@@ -79,6 +107,9 @@ class Step:
     # Pickled for the worker, which can import only this package and the standard library.
     action: Callable[[Shell], object]
     after: tuple[Step, ...] = ()
+    weight: float = 1.0  # its usual share of the time, where parsing a source is 1
+    is_remote: bool = False  # it mostly waits for a cluster, if there is one
+    started: float | None = None
     result: Result | None = None
 
     @property

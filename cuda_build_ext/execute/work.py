@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..values.commands import Compile, Plan, Recipe
@@ -40,6 +40,17 @@ class Unit:
     def steps(self) -> tuple[Step, ...]:
         return self.route.steps if self.route else ()
 
+    def remove_intermediates(self) -> None:
+        """They are tens of megabytes for each source."""
+        for path in Path(self.folder).iterdir():
+            if path.name != plain.OBJECT and path.is_file():
+                path.unlink()
+
+    def move_aside(self) -> None:
+        """To a new folder: a launcher's server may still be writing into the old one."""
+        self.folder += "+"
+        os.mkdir(self.folder)
+
 
 @dataclass(eq=False)
 class Product:
@@ -62,7 +73,7 @@ class Ledger:
     ) -> None:
         self._reporter = reporter
         self._scratch = scratch
-        self._witnesses: dict[str, Witness] = {}  # by the file that was made
+        self._witnesses: dict[str, list[Witness]] = {}  # by the file that was made
         self._framework = plan.framework
         self._clock_is_fixed = environment.get("SOURCE_DATE_EPOCH") is not None
         self._results = store and Results(store, plan.root, scratch)
@@ -85,13 +96,13 @@ class Ledger:
         )
 
     def keep_object(self, unit: Unit, output: str) -> None:
-        def observe(files: Files) -> Witness:
+        def observe(files: Files) -> list[Witness]:
             assert unit.route is not None
             listed = [
                 path for depfile in unit.route.depfiles for path in parse_depfile(_text(depfile))
             ]
             if not listed:
-                raise UncacheableError("the compiler didn't list its inputs")
+                raise UncacheableError("no full list of its inputs was made")
             installed = [each.root for each in (self._framework, unit.recipe.toolkit) if each]
             return compile_witness(
                 unit.compile,
@@ -106,9 +117,9 @@ class Ledger:
             self._results.store.put("fallbacks", _fallback_key(unit.key), unit.compile.source)
 
     def keep_binary(self, product: Product, output: str) -> None:
-        def observe(files: Files) -> Witness:
+        def observe(files: Files) -> list[Witness]:
             traced = parse_link_trace(_text(plain.trace_file(product.staged)))
-            return link_witness(product.recipe.link, self._lasting(traced), files)
+            return [link_witness(product.recipe.link, self._lasting(traced), files)]
 
         self._keep(
             "binaries", self._link_key(product), product.recipe, product.staged, output, observe
@@ -129,14 +140,12 @@ class Ledger:
     def witnesses(self, product: Product) -> list[Witness] | None:
         """All that the binary depends on, unless some of that can't be tracked."""
         made = [product.staged, *(unit.object for unit in product.units)]
-        return (
-            [self._witnesses[each] for each in made]
-            if self._witnesses.keys() >= set(made)
-            else None
-        )
+        if not self._witnesses.keys() >= set(made):
+            return None
+        return list({id(each): each for path in made for each in self._witnesses[path]}.values())
 
-    def _note(self, made: str, key: Key, witness: Witness) -> None:
-        self._witnesses[made] = replace(witness, contents={**key.files, **witness.contents})
+    def _note(self, made: str, key: Key, witnesses: list[Witness]) -> None:
+        self._witnesses[made] = [Witness(dict(key.files)), *witnesses]
 
     def close(self, size_limit: int) -> None:
         if self._results:
@@ -171,7 +180,7 @@ class Ledger:
         found = self._results.fetch(kind, key, recipe.toolkit, destination)
         if isinstance(found, Hit):
             self._reporter.tool_output(found.output)
-            self._note(destination, key, found.witness)
+            self._note(destination, key, found.witnesses)
         else:
             self._reporter.detail(f"{doing}: {found.reason}")
         return isinstance(found, Hit)
@@ -183,7 +192,7 @@ class Ledger:
         recipe: Recipe,
         made: str,
         output: str,
-        observe: Callable[[Files], Witness],
+        observe: Callable[[Files], list[Witness]],
     ) -> None:
         if key and self._results:
             try:

@@ -11,6 +11,7 @@ import traceback
 from pathlib import Path
 
 DONE = "step done: "
+STARTED = "started"  # a file of step numbers: ninja holds back what a running step prints
 
 
 def main(number: str) -> int:
@@ -18,13 +19,14 @@ def main(number: str) -> int:
     sys.path.append(str(Path(__file__).parents[2]))
     from cuda_build_ext.execute.steps import Shell, StepFailedError
 
-    Path(f"{number}.started").touch()
+    with open(STARTED, "a") as started:
+        started.write(f"{number}\n")
     root, variables = pickle.loads(Path("context").read_bytes())
     shell = Shell(root, variables)
     action = pickle.loads(Path(f"{number}.step").read_bytes())
     folder = os.getcwd()
     os.chdir(root)
-    started = time.monotonic()
+    shell.result.started = time.monotonic()
     try:
         action(shell)
     except StepFailedError:
@@ -34,7 +36,7 @@ def main(number: str) -> int:
     except Exception:
         shell.failure(traceback.format_exc())
         shell.result.is_doubtful = True
-    shell.result.seconds = time.monotonic() - started
+    shell.result.seconds = time.monotonic() - shell.result.started
     Path(folder, f"{number}.result").write_bytes(pickle.dumps(shell.result))
     print(f"{DONE}{number}", flush=True)
     return 1 if shell.result.status else 0

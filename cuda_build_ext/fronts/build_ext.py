@@ -36,7 +36,9 @@ def _without_traceback() -> Iterator[None]:
     except ExtensionError:
         raise
     except BuildError as error:
-        raise ExtensionError(error.summary, *error.details, fix=error.fix) from error
+        plain = ExtensionError(error.summary, *error.details, fix=error.fix)
+        plain.log = error.log
+        raise plain from error
 
 
 class BuildExtension(build_ext):
@@ -65,7 +67,9 @@ class BuildExtension(build_ext):
     def machine(self) -> pipeline.Machine:
         if self._machine is None:
             debugging = {"fast": False} if self.debug else {}  # a debugger wants all of torch's API
-            self._machine = this_machine({**self._settings, **debugging}, quiet=not self.verbose)
+            self._machine = this_machine(
+                {**self._settings, **debugging}, quiet=not self.verbose, for_a_build=True
+            )
             for key in self._unknown_options:
                 problem = unknown_key(f"the option {key}", key, key_names(Settings))
                 self._machine.reporter.warn(str(problem))

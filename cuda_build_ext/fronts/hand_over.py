@@ -20,6 +20,7 @@ from ..probe.torch_install import missing_torch
 from ..values.nvcc_options import last_value, read_options, to_words
 from ..values.request import CUDA_SUFFIXES
 from .extension import CUDA_LIBRARIES, TorchExtension
+from .takeover.originals import torchs_own
 from .translate import flag_groups
 
 PLATFORM = sys.platform
@@ -44,11 +45,9 @@ def build(command: build_ext, machine: Machine) -> None:
 
         if "CUDA_HOME" in variables:  # it may have been imported, and have guessed, before
             cpp_extension.CUDA_HOME = variables["CUDA_HOME"]
-        builder: Any = cpp_extension.BuildExtension(command.distribution)
+        builder: Any = torchs_own("BuildExtension")(command.distribution)
         vars(builder).update(vars(command))
-        builder.extensions = [
-            _prepared(each, machine, cpp_extension) for each in command.extensions
-        ]
+        builder.extensions = [_prepared(each, machine) for each in command.extensions]
         # A subclass's own build_extension still runs, and reaches torch's patched compiler.
         builder.build_extension = command.build_extension
         builder.build_extensions()
@@ -61,12 +60,12 @@ def _needs_nvcc(extension: Extension, machine: Machine) -> bool:
     return has_cuda or "cudart" in extension.libraries
 
 
-def _prepared(original: Extension, machine: Machine, cpp_extension: Any) -> Extension:
+def _prepared(original: Extension, machine: Machine) -> Extension:
     assert machine.framework is not None
     extension: Any = copy.copy(original)
     if isinstance(original, TorchExtension) and original.is_cuda:
         # torch's constructor adds this platform's GPU libraries, and hipifies for ROCm.
-        made = cpp_extension.CUDAExtension(
+        made = torchs_own("CUDAExtension")(
             original.name,
             list(original.sources),
             include_dirs=list(original.include_dirs),

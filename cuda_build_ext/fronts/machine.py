@@ -10,8 +10,9 @@ from contextvars import ContextVar
 from ..pipeline import Machine, installed_torch
 from ..probe.environment import read_environment, read_settings
 from ..values.environment import Environment
-from ..values.report import Reporter, write_message
 from ..values.settings import Settings
+from .output import reporter_for
+from .takeover.relay import stream_of_run
 
 _from_installer: ContextVar[Mapping[str, object] | None] = ContextVar("options", default=None)
 
@@ -36,8 +37,11 @@ def current_settings(
     )
 
 
-def this_machine(options: Mapping[str, object] | None = None, *, quiet: bool = False) -> Machine:
+def this_machine(
+    options: Mapping[str, object] | None = None, *, quiet: bool = False, for_a_build: bool = False
+) -> Machine:
     environment = read_environment()
     settings = current_settings(environment, options)
-    reporter = Reporter(write_message, verbose=settings.verbose, quiet=quiet)
+    stream = stream_of_run(environment) if for_a_build else None
+    reporter = reporter_for(settings, quiet=quiet and stream is None, stream=stream)
     return Machine(environment, settings, reporter, installed_torch(environment, settings))

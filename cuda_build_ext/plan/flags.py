@@ -20,7 +20,7 @@ def with_standard(flags: Iterable[str], needed: int, who: str, reporter: Reporte
         year = int(found[2]) if found[2].isdigit() else needed
         if _DRAFT_NAMES.get(found[2], year) >= needed:
             return found[0]
-        reporter.info(f"raising -std={found[0]} to {found[1]}++{needed}, which {who} needs")
+        reporter.notice(f"raising -std={found[0]} to {found[1]}++{needed}, which {who} needs")
         return f"{found[1]}++{needed}"
 
     result: list[str] = []

@@ -18,6 +18,8 @@ from .flags import local_flags, local_path, with_standard
 
 # Naming these with -I would break the compiler's own #include_next.
 _DEFAULT_INCLUDE_DIRS = ("/usr/include",)
+# nvcc hands each of its commands to a shell as one argument, which Linux limits to 128 KiB.
+_NVCC_LINE_LIMIT = 50_000
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,11 @@ class Planner:
         includes = [*self._include_flags(), *self._system_include_flags()]
         if any(map(nvcc_would_mangle, includes)):
             verbatim, includes = verbatim + includes, []
+        if sum(map(len, (*macros, *includes, *self.binary.nvcc_flags))) > _NVCC_LINE_LIMIT:
+            shell_bait += [each for each in options if _is_plain_folder(each)]
+            moved = [f"{each.name}{each.value}" for each in options if each in shell_bait]
+            verbatim = [*self.binary.macros, *self._include_flags(), *moved]
+            verbatim, macros, includes = verbatim + self._system_include_flags(), [], []
         flags = self._nvcc_flags(
             [*macros, *includes], [o for o in options if o not in shell_bait], targets.flags
         )
@@ -226,6 +233,10 @@ class Planner:
 def _is_mangled_macro(flag: str) -> bool:
     """nvcc passes on balanced quotes in a -D, and nothing else that is special."""
     return nvcc_would_mangle(re.sub(r'"([^"]*)"', r"\1", flag))
+
+
+def _is_plain_folder(option: Option) -> bool:
+    return option.name == "-I" and not nvcc_would_mangle(option.value)
 
 
 def _invites_shell(option: Option) -> bool:

@@ -61,7 +61,8 @@ def read_settings(
     settings = settings.updated(variables, _variable)
     folder = settings.cache_dir or platformdirs.user_cache_dir("cuda-build-ext", appauthor=False)
     folder = os.path.join(project or "", os.path.expanduser(folder))
-    return replace(settings, cache_dir=os.path.abspath(folder))
+    timeline = settings.timeline and os.path.abspath(os.path.expanduser(settings.timeline))
+    return replace(settings, cache_dir=os.path.abspath(folder), timeline=timeline)
 
 
 def _variable(setting: str) -> str:

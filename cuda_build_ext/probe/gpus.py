@@ -22,21 +22,26 @@ _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 def visible_gpus(environment: Environment) -> list[Gpu]:
     from ..values.arch import Arch
     from ..values.facts import Gpu
+    from ..values.release import Release
     from .process import ask
 
     answer = ask([sys.executable, "-I", "-S", __file__], environment)
     rows = json.loads(answer.last_line) if answer.ok else []
-    return [Gpu(name, Arch(major, minor)) for name, major, minor in rows]
+    return [
+        Gpu(name, Arch(major, minor), Release(cuda // 1000, cuda % 1000 // 10))
+        for name, major, minor, cuda in rows
+    ]
 
 
-def _ask_driver() -> list[tuple[str, int, int]]:
+def _ask_driver() -> list[tuple[str, int, int, int]]:
     try:
         driver = ctypes.CDLL(_DRIVER)
     except OSError:
         return []
-    count = ctypes.c_int()
+    count, cuda = ctypes.c_int(), ctypes.c_int()
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return []
+    driver.cuDriverGetVersion(ctypes.byref(cuda))
     rows = []
     for ordinal in range(count.value):
         device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
@@ -48,7 +53,7 @@ def _ask_driver() -> list[tuple[str, int, int]]:
             or driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
         )
         if not failed:
-            rows.append((name.value.decode(errors="replace"), major.value, minor.value))
+            rows.append((name.value.decode(errors="replace"), major.value, minor.value, cuda.value))
     return rows
 
 

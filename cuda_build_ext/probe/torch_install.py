@@ -18,7 +18,7 @@ from ..values.facts import Framework
 from ..values.release import Release
 from .process import ask
 
-_NVCC_FLAGS = (
+USUAL_NVCC_FLAGS = (
     "-D__CUDA_NO_HALF_OPERATORS__",
     "-D__CUDA_NO_HALF_CONVERSIONS__",
     "-D__CUDA_NO_BFLOAT16_CONVERSIONS__",
@@ -54,6 +54,12 @@ def missing_torch() -> BuildError:
     )
 
 
+def nvcc_flags() -> tuple[str, ...]:
+    """Some projects edit torch's own list, to get the operators of `half` back."""
+    builder = sys.modules.get("torch.utils.cpp_extension")
+    return tuple(getattr(builder, "COMMON_NVCC_FLAGS", USUAL_NVCC_FLAGS))
+
+
 def include_dirs(folder: Path) -> tuple[str, ...]:
     return str(folder / "include"), str(folder / "include/torch/csrc/api/include")
 
@@ -79,7 +85,7 @@ def read(folder: Path, environment: Environment, memory: str | None = None) -> F
         include_dirs=include_dirs(folder),
         library_dirs=(str(folder / "lib"),),
         defines=_abi_defines(folder, builder, environment, memory),
-        nvcc_flags=_NVCC_FLAGS,
+        nvcc_flags=nvcc_flags(),
         archs=_built_for(folder),
         cuda_include_dirs=tuple(
             str(each / "include") for each in wheels if (each / "include").is_dir()

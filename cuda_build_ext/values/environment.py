@@ -20,6 +20,7 @@ _READ_BY_COMPILERS = """
 _WITHHELD = """
     NVCC_PREPEND_FLAGS NVCC_APPEND_FLAGS NVCC_CCBIN DEPENDENCIES_OUTPUT SUNPRO_DEPENDENCIES
 """.split()
+RUN_VARIABLE = "CUDA_BUILD_EXT_RUN"  # from `cuda-build-ext run` to the processes under it
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class Environment:
     def get(self, name: str) -> str | None:
         """A variable that is empty counts as not set."""
         return self.variables.get(name, "").strip() or None
+
+    @property
+    def is_under_run(self) -> bool:
+        return self.get(RUN_VARIABLE) is not None
 
     def words(self, name: str) -> tuple[str, ...]:
         try:

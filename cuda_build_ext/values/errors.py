@@ -6,6 +6,8 @@ from __future__ import annotations
 class BuildError(RuntimeError):
     """A build can't go ahead. A RuntimeError, as torch's builder raises."""
 
+    log = ""
+
     def __init__(self, summary: str, *details: str, fix: str = "") -> None:
         super().__init__(summary, *details)
         self.summary = summary
@@ -14,7 +16,8 @@ class BuildError(RuntimeError):
 
     def __str__(self) -> str:
         fix = [f"fix:  {self.fix}"] if self.fix else []
-        return "\n  ".join([self.summary, *self.details, *fix])
+        log = [f"log:  {self.log}"] if self.log else []
+        return "\n  ".join([self.summary, *self.details, *fix, *log])
 
 
 class SettingError(BuildError, ValueError):
@@ -22,8 +25,11 @@ class SettingError(BuildError, ValueError):
 
 
 class CompileError(BuildError):
-    """A compiler or linker failed. `output` is what it printed."""
+    """A compiler or linker failed. `output` is what it printed, and `log` a file with that."""
 
-    def __init__(self, summary: str, *details: str, fix: str = "", output: str = "") -> None:
+    def __init__(
+        self, summary: str, *details: str, fix: str = "", output: str = "", log: str = ""
+    ) -> None:
         super().__init__(summary, *details, fix=fix)
         self.output = output
+        self.log = log

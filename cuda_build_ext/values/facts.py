@@ -53,9 +53,22 @@ class Unusable:
 
 
 @dataclass(frozen=True)
+class Launcher:
+    """A program that runs compilers for us, from a cache or on other machines."""
+
+    command: tuple[str, ...]
+    kind: str  # "sccache", "ccache" or "other"
+    release: Release
+    timeout: float
+    cluster_cpus: int | None = None  # None where no cluster is configured
+    canary_compiler: str = ""  # for a tiny request that shows whether its servers answer
+
+
+@dataclass(frozen=True)
 class Gpu:
     name: str
     arch: Arch
+    driver_cuda: Release | None = None  # the newest that its driver runs
 
 
 @dataclass(frozen=True)

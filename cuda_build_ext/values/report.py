@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from typing import IO
 
 from .errors import BuildError
 
 
-def write_message(text: str) -> None:
-    encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
-    sys.stderr.write(text.encode(encoding, "backslashreplace").decode(encoding))
-    sys.stderr.flush()
+def encodable(text: str, stream: IO[str]) -> str:
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def write_message(text: str, stream: IO[str] | None = None) -> None:
+    stream = stream or sys.stderr
+    stream.write(encodable(text, stream))
+    stream.flush()
 
 
 class Reporter:
@@ -24,12 +32,23 @@ class Reporter:
         verbose: bool = False,
         quiet: bool = False,
         tools: bool = True,
+        terminal: IO[str] | None = None,
     ) -> None:
         self._write = write
         self._verbose = verbose
         self._quiet = quiet
         self._shows_tools = tools
         self._said: set[str] = set()
+        self.terminal = terminal  # where a live bar may be drawn
+        self.last_spoke = 0.0
+
+    @contextlib.contextmanager
+    def diverted(self, write: Callable[[str], object]) -> Iterator[None]:
+        usual, self._write = self._write, write
+        try:
+            yield
+        finally:
+            self._write = usual
 
     def detail(self, message: str) -> None:
         if self._verbose:
@@ -61,4 +80,5 @@ class Reporter:
     def _once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
+            self.last_spoke = time.monotonic()
             self._write(f"cuda-build-ext: {message}\n")

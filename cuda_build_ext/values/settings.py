@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from .release import Release
-from .tables import ARCHS, RELEASE, SIZE, SWITCH, TEXT, key, read_table
+from .tables import ARCHS, RELEASE, SECONDS, SIZE, SWITCH, TEXT, key, read_table
 
 VARIABLE_PREFIX = "CUDA_BUILD_EXT_"
 
@@ -14,6 +14,9 @@ VARIABLE_PREFIX = "CUDA_BUILD_EXT_"
 @dataclass(frozen=True)
 class Settings:
     archs: str | None = key(None, ARCHS, "GPU targets. `TORCH_CUDA_ARCH_LIST` sets this too.")
+    force_archs: str | None = key(
+        None, ARCHS, "GPU targets that override the project's own. `run --arch` sets this."
+    )
     min_cuda: Release | None = key(None, RELEASE, "The oldest toolkit that may be used.")
     system_toolkits: bool = key(
         True, SWITCH, "Look for toolkits in `/usr/local`, `/opt` and the like."
@@ -26,6 +29,13 @@ class Settings:
     trust_cache: bool = key(False, SWITCH, "JIT: load from a cache that other users can write to.")
     fast: bool = key(True, SWITCH, "Use the fast compile path.")
     verify: bool = key(False, SWITCH, "Compile both ways and compare the machine code.")
+    launcher: str | None = key(
+        None, TEXT, "`sccache`, `ccache` or another program to run compilers through, or `off`."
+    )
+    launcher_timeout: float = key(
+        30, SECONDS, "How long sccache may leave a tiny request unanswered, in seconds."
+    )
+    timeline: str | None = key(None, TEXT, "A file for the build's timeline, for Perfetto.")
     compile_commands: bool = key(False, SWITCH, "Write `compile_commands.json` for clangd.")
     torch_python: str | None = key(
         None, TEXT, "Backend: the Python, or its environment's folder, whose torch to build for."

@@ -77,6 +77,13 @@ def parse_size(value: object) -> int:
     return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
 
 
+def _seconds(value: object) -> float:
+    found = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?s?", str(value).strip(), re.ASCII)
+    if found is None or not float(found[1]):
+        raise SettingError(f"{value!r} is not a number of seconds, above 0 and below a million")
+    return float(found[1])
+
+
 def _text(value: object) -> str:
     if not isinstance(value, (str, os.PathLike)) or not str(value).strip():
         raise SettingError(f"{value!r} is not text", fix="write it in quotes")
@@ -135,6 +142,7 @@ def _strings(*more: str) -> dict[str, object]:
 
 SWITCH = Kind("true or false", {"type": "boolean"}, parse_switch)
 SIZE = Kind("size", {"type": ["string", "integer"]}, parse_size)
+SECONDS = Kind("number", {"type": ["string", "number"]}, _seconds)
 TEXT = Kind("text", {"type": "string"}, _text)
 TEXTS = Kind("list", _strings(), _texts)
 FLAGS = Kind("list", _strings(), _flags)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,22 +43,42 @@ def compile_witness(
     installed: Sequence[str],
     *,
     clock_is_fixed: bool,
-) -> Witness:
-    """`installed` are the folders of torch and the toolkit, whose headers are well-behaved."""
-    witness = Witness(contents=_contents([*read, *compile.depends], files))
-    folders = _search_folders(compile)
+) -> list[Witness]:
+    """For the installed headers, which many sources have in common, and then for the rest.
+
+    `installed` are the folders of torch and the toolkit, whose headers are well-behaved.
+    """
+    read = dict.fromkeys(read)
+    contents = _contents([*read, *compile.depends], files)
+    scans = {path: _scan(files.full(path), contents[path]) for path in read}
+    homes = (os.path.dirname(path) for path, scan in scans.items() if scan.has_computed_include)
+    folders = list(dict.fromkeys([*_search_folders(compile), *homes]))
     trusted = tuple(os.path.join(each, "") for each in (*installed, *compile.compiler.include_dirs))
-    names = {*_values(_preprocessor_flags(compile), ("-include", "-imacros")), "cuda_runtime.h"}
-    quoted = {os.curdir: set(names)}
-    for path in (each for each in witness.contents if each not in compile.depends or each in read):
-        scan = _scan(files.full(path), witness.contents[path])
-        if not files.full(path).startswith(trusted):
-            _refuse_untracked(path, scan, files, clock_is_fixed=clock_is_fixed)
-        home = os.path.dirname(path)
-        names |= scan.names
-        quoted.setdefault(home, set()).update(scan.quoted)
-        if scan.has_computed_include and home not in folders:
-            folders.append(home)
+    common, own = Witness(), Witness()
+    for path, digest in contents.items():
+        is_installed = path.startswith(trusted)
+        (common if is_installed else own).contents[path] = digest
+        if path in scans and not files.full(path).startswith(trusted):
+            _refuse_untracked(path, scans[path], files, clock_is_fixed=clock_is_fixed)
+    forced = {*_values(_preprocessor_flags(compile), ("-include", "-imacros")), "cuda_runtime.h"}
+    for witness, names in ((common, set()), (own, forced)):
+        _record_searches(witness, names, scans, folders, files)
+        _add_twins(witness, contents, files)
+    return [common, own]
+
+
+def _record_searches(
+    witness: Witness,
+    forced: set[str],
+    scans: Mapping[str, _Scan],
+    folders: Sequence[str],
+    files: Files,
+) -> None:
+    names = set(forced)
+    quoted = {os.curdir: set(forced)}
+    for path in witness.contents.keys() & scans.keys():
+        names |= scans[path].names
+        quoted.setdefault(os.path.dirname(path), set()).update(scans[path].quoted)
     # A name that a macro spelled is known only by the path that it led to.
     for prefix in (os.path.join(folder, "") for folder in folders):
         names.update(path[len(prefix) :] for path in witness.contents if path.startswith(prefix))
@@ -68,8 +88,6 @@ def compile_witness(
         files.record_search(witness, folder, relative)
     for folder, own in quoted.items():
         files.record_search(witness, folder, (name for name in own if not name.startswith("/")))
-    _add_twins(witness, files)
-    return witness
 
 
 def link_witness(link: Link, traced: Iterable[str], files: Files) -> Witness:
@@ -106,9 +124,9 @@ def _contents(paths: Iterable[str], files: Files) -> dict[str, str]:
     return contents
 
 
-def _add_twins(witness: Witness, files: Files) -> None:
+def _add_twins(witness: Witness, read: Iterable[str], files: Files) -> None:
     """`#pragma once` skips a copy of a header unlisted, and GCC prefers a precompiled one."""
-    basenames = {os.path.basename(path) for path in witness.contents}
+    basenames = {os.path.basename(path) for path in read}
     for path, is_file in witness.is_file.items():
         if is_file and os.path.basename(path) in basenames and (digest := files.digest(path)):
             witness.contents[path] = digest

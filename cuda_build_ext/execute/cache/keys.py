@@ -40,7 +40,12 @@ class Key:
         return digest_of(dict(self.parts))
 
 
-def _has_debug_info(compile: Compile) -> bool:
+def untracked_flag(flags: Iterable[str]) -> str | None:
+    untracked = filter(_UNCACHEABLE.fullmatch, _words(flags))
+    return next((word for word in untracked if not _HARMLESS.fullmatch(word)), None)
+
+
+def has_debug_info(compile: Compile) -> bool:
     return any(_DEBUG_INFO.fullmatch(word) for word in _words(compile.flags))
 
 
@@ -56,7 +61,7 @@ class KeyMaker:
 
     def for_compile(self, compile: Compile, binary: str, way: str) -> Key:
         flags = [*compile.verbatim_flags, *flags_without_threads(compile)]
-        is_placed = _has_debug_info(compile) or needs_stand_in(compile, self.files.root)
+        is_placed = has_debug_info(compile) or needs_stand_in(compile, self.files.root)
         named = (*compile.depends, *self._named_files(flags))
         parts = {
             **self._common(flags, compile.toolkit),
@@ -84,9 +89,8 @@ class KeyMaker:
         return Key(recipe.name, parts, self._digests(named))
 
     def _common(self, flags: Sequence[str], toolkit: Toolkit | None) -> dict[str, str]:
-        for word in _words(flags):
-            if _UNCACHEABLE.fullmatch(word) and not _HARMLESS.fullmatch(word):
-                raise UncacheableError(f"it has the flag {word}")
+        if word := untracked_flag(flags):
+            raise UncacheableError(f"it has the flag {word}")
         is_native = any(flag.endswith("=native") or "=native," in flag for flag in flags)
         framework = self.framework
         return {

@@ -19,7 +19,7 @@ from .witness import Files, Witness
 @dataclass(frozen=True)
 class Hit:
     output: str  # what the compiler printed
-    witness: Witness
+    witnesses: list[Witness]
 
 
 @dataclass(frozen=True)
@@ -34,20 +34,34 @@ class Results:
         self.files = Files(root, self.digests)
         # By the kernel's file clock, which lags behind time.time().
         self._started_ns = os.stat(scratch).st_ctime_ns
+        self._checked: dict[tuple[str, Toolkit | None], Witness | Miss] = {}
 
     def fetch(self, kind: str, key: Key, toolkit: Toolkit | None, destination: str) -> Hit | Miss:
-        objections = []
+        misses = []
         for entry in self.store.variants(kind, key.digest):
-            witness = _respelled(
-                Witness(**entry.about["witness"]), lambda path: local(path, toolkit)
+            checked = [self._check(entry.about["witness"], toolkit)]
+            checked += [self._check_common(each, toolkit) for each in entry.about["common"]]
+            witnesses = [each for each in checked if isinstance(each, Witness)]
+            misses += [each for each in checked if isinstance(each, Miss)]
+            if len(witnesses) == len(checked):
+                Path(destination).write_bytes(entry.payload)
+                self.store.mark_used(entry)
+                return Hit(entry.about["output"], witnesses)
+        return misses[0] if misses else Miss(self._what_changed(key))
+
+    def _check(self, stored: dict[str, Any], toolkit: Toolkit | None) -> Witness | Miss:
+        witness = _respelled(Witness(**stored), lambda path: local(path, toolkit))
+        objection = self.files.objection(witness)
+        return Miss(objection) if objection else witness
+
+    def _check_common(self, digest: str, toolkit: Toolkit | None) -> Witness | Miss:
+        """Thousands of headers, checked once for all the sources that read them."""
+        if (digest, toolkit) not in self._checked:
+            entry = self.store.get("headers", digest)
+            self._checked[digest, toolkit] = (
+                self._check(entry.about, toolkit) if entry else Miss("it is not in the cache")
             )
-            if objection := self.files.objection(witness):
-                objections.append(objection)
-                continue
-            Path(destination).write_bytes(entry.payload)
-            self.store.mark_used(entry)
-            return Hit(entry.about["output"], witness)
-        return Miss(objections[0] if objections else self._what_changed(key))
+        return self._checked[digest, toolkit]
 
     def keep(
         self,
@@ -56,21 +70,29 @@ class Results:
         toolkit: Toolkit | None,
         made: str,
         output: str,
-        observe: Callable[[Files], Witness],
-    ) -> Witness:
+        observe: Callable[[Files], list[Witness]],
+    ) -> list[Witness]:
         """Raises `UncacheableError` if the result can't be trusted later."""
         files = Files(self.files.root, self.digests)  # folders may have changed since the lookup
         try:
-            witness = observe(files)
-            existing = (path for path, is_file in witness.is_file.items() if is_file)
-            self._require_unchanged([*key.files, *witness.contents, *existing], files)
+            witnesses = observe(files)
+            self._require_unchanged(key.files, files)
+            for witness in witnesses:
+                existing = (path for path, is_file in witness.is_file.items() if is_file)
+                self._require_unchanged([*witness.contents, *existing], files)
         except OSError as error:
             raise UncacheableError(str(error)) from None
-        recorded = vars(_respelled(witness, lambda path: portable(path, toolkit)))
-        about = {"witness": recorded, "output": output}
-        self.store.put(kind, key.digest, about, Path(made).read_bytes(), digest_of(recorded)[:16])
+        *common, own = (
+            vars(_respelled(each, lambda path: portable(path, toolkit))) for each in witnesses
+        )
+        digests = list(map(digest_of, common))
+        for digest, each in zip(digests, common, strict=True):
+            self.store.put("headers", digest, each)
+        about = {"witness": own, "common": digests, "output": output}
+        variant = digest_of([own, digests])[:16]
+        self.store.put(kind, key.digest, about, Path(made).read_bytes(), variant)
         self.store.put("latest", digest_of(key.name), dict(key.parts))
-        return witness
+        return witnesses
 
     def _require_unchanged(self, paths: Iterable[str], files: Files) -> None:
         """We hash after the step ran, so a file edited meanwhile may not be what it read."""

@@ -23,7 +23,7 @@ def compile_cxx(job: Job, command: Sequence[str], shell: Shell) -> None:
     *compiler, _, source = command
     text = job.path(SHORTENED)
     with checks.blame(job, shell):
-        was_shortened = _preprocess(job, (*compiler, "-E", source, "-o", text), "host", shell)
+        was_shortened = preprocess(job, (*compiler, "-E", source, "-o", text), "host", shell)
         shell.run([*compiler, "-c", text if was_shortened else source, "-o", job.object])
         checks.require_complete(job, shell)
 
@@ -31,28 +31,39 @@ def compile_cxx(job: Job, command: Sequence[str], shell: Shell) -> None:
 def host_front_end(job: Job, nvcc: NvccSteps, shell: Shell) -> None:
     shell.variables.update(nvcc.variables)
     with checks.blame(job, shell):
-        _preprocess(job, nvcc.preprocess, "host", shell)
+        preprocess(job, nvcc.preprocess, "host", shell)
         shell.run([word for word in nvcc.cudafe if word != "--gen_module_id_file"])
         os.unlink(value_after(nvcc.preprocess, "-o"))
 
 
 def make_ptx(job: Job, nvcc: NvccSteps, number: int, shell: Shell) -> None:
+    prepare_device_text(job, nvcc, number, shell)
+    compile_device_text(job, nvcc, number, shell)
+
+
+def prepare_device_text(job: Job, nvcc: NvccSteps, number: int, shell: Shell) -> None:
+    shell.variables.update(nvcc.variables)
+    with checks.blame(job, shell):
+        preprocess(job, nvcc.device_passes[number].preprocess, str(number), shell)
+
+
+def compile_device_text(job: Job, nvcc: NvccSteps, number: int, shell: Shell) -> None:
     shell.variables.update(nvcc.variables)
     device = nvcc.device_passes[number]
     with checks.blame(job, shell):
-        _preprocess(job, device.preprocess, str(number), shell)
-        text = Path(value_after(device.preprocess, "-o"))
+        path = value_after(device.preprocess, "-o")
         module_id = Path(value_after(device.cicc, "--module_id_file_name")).read_bytes()
         outputs = [value_after(device.cicc, flag) for flag in ("-o", "--stub_file_name")]
-        job.run_once(shell, device.cicc, module_id + text.read_bytes(), outputs)
-        text.unlink()
+        job.make_portable(path)
+        job.run_once(shell, device.cicc, module_id + Path(path).read_bytes(), outputs, path)
+        os.unlink(path)
 
 
 def make_cubin(job: Job, nvcc: NvccSteps, number: int, ptxas: Argv, shell: Shell) -> None:
     shell.variables.update(nvcc.variables)
-    ptx = Path(value_after(nvcc.device_passes[number].cicc, "-o")).read_bytes()
+    ptx = value_after(nvcc.device_passes[number].cicc, "-o")
     if "-o" in ptxas:
-        job.run_once(shell, ptxas, ptx, [value_after(ptxas, "-o")])
+        job.run_once(shell, ptxas, Path(ptx).read_bytes(), [value_after(ptxas, "-o")], ptx)
     else:  # it only checks PTX that is embedded as it is
         shell.run(ptxas)
 
@@ -61,7 +72,7 @@ def compile_host(job: Job, nvcc: NvccSteps, shell: Shell) -> None:
     """Compile to assembly that has a gap where the device code will go."""
     shell.variables.update(nvcc.variables)
     with checks.blame(job, shell):
-        wrapper = _wrapper_path(nvcc)
+        wrapper = wrapper_path(nvcc)
         shell.run([nvcc.fatbinary[0], "-64", f"--embedded-fatbin={wrapper}"])
         wrapper.write_bytes(_split_wrapper(wrapper.read_bytes(), shell)[0])
         compiler = [word for word in nvcc.host[:-2] if word != "-c"]
@@ -75,7 +86,7 @@ def compile_host(job: Job, nvcc: NvccSteps, shell: Shell) -> None:
 def assemble(job: Job, nvcc: NvccSteps, shell: Shell) -> None:
     shell.variables.update(nvcc.variables)
     with checks.blame(job, shell):
-        wrapper = _wrapper_path(nvcc)
+        wrapper = wrapper_path(nvcc)
         compiled_with = wrapper.read_bytes()
         shell.run(nvcc.fatbinary)
         template, data = _split_wrapper(wrapper.read_bytes(), shell)
@@ -88,19 +99,16 @@ def assemble(job: Job, nvcc: NvccSteps, shell: Shell) -> None:
         checks.require_complete(job, shell)
 
 
-def _preprocess(job: Job, argv: Argv, pass_name: str, shell: Shell) -> bool:
+def preprocess(job: Job, argv: Argv, pass_name: str, shell: Shell) -> bool:
     """Preprocess with the real headers, and shorten the result in place. Says if it shrank."""
-    shell.run([*argv, "-MD", "-MF", job.depfile(pass_name)])
+    shell.run([*argv, *job.macro_prefix_maps(), "-MD", "-MF", job.depfile(pass_name)])
     if not job.torch_include:
         return False
     path = Path(value_after(argv, "-o"))
     text = path.read_bytes().decode("latin-1")
     if "namespace c10" not in text and "namespace pybind11" not in text:
         return False
-    from .shorten import (
-        UnreadableError,
-        shorten,
-    )  # compiling its patterns takes a tenth of a second
+    from .shorten import UnreadableError, shorten  # compiling its patterns takes 0.1 s
 
     try:
         shortened = shorten(
@@ -109,12 +117,12 @@ def _preprocess(job: Job, argv: Argv, pass_name: str, shell: Shell) -> bool:
     except UnreadableError as why:
         shell.result.remarks.append(f"{job.source} is not shortened: {why}")
         return False
-    checks.note_removed(job, pass_name, shortened.removed_names, shortened.missing_names)
+    checks.note_removed(job, pass_name, shortened)
     path.write_bytes(shortened.text.encode("latin-1"))
     return bool(shortened.removed_names)
 
 
-def _wrapper_path(nvcc: NvccSteps) -> Path:
+def wrapper_path(nvcc: NvccSteps) -> Path:
     flag = next(word for word in nvcc.fatbinary if word.startswith("--embedded-fatbin="))
     return Path(flag.partition("=")[2])
 

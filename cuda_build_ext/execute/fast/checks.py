@@ -6,12 +6,16 @@ import glob
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..steps import Shell, StepFailedError
 from .job import Job
+
+if TYPE_CHECKING:
+    from .shorten import Shortened
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 _ERROR = re.compile(
@@ -31,8 +35,9 @@ _TORCH_NAMESPACES = frozenset(
 )
 
 
-def note_removed(job: Job, pass_name: str, removed: Iterable[str], missing: Iterable[str]) -> None:
-    names = {"removed": list(removed), "missing": list(missing)}
+def note_removed(job: Job, pass_name: str, shortened: Shortened) -> None:
+    removed = [*shortened.removed_names, *(f"::{name}" for name in shortened.global_names)]
+    names = {"removed": removed, "missing": list(shortened.missing_names)}
     staged = Path(job.path(f"{pass_name}.names.part"))
     staged.write_text(json.dumps(names))
     staged.rename(job.path(f"{pass_name}.names"))
@@ -49,6 +54,7 @@ def blame(job: Job, shell: Shell) -> Iterator[None]:
     try:
         yield
     except StepFailedError:
+        shell.result.output = job.with_real_paths(shell.result.output)
         shell.result.is_doubtful = not _is_users_error(job, _COLOUR.sub("", shell.result.output))
         raise
 
@@ -111,6 +117,6 @@ def _may_be_removed(symbol: str, removed: set[str]) -> bool:
         names.append(rest[length.end() : length.end() + int(length[0])])
         rest = rest[length.end() + int(length[0]) :]
     if not start[1]:
-        return names[0] in removed
+        return f"::{names[0]}" in removed
     # Anything but a plain `E` here is a constructor, an operator or a template's member.
     return names[0] in _TORCH_NAMESPACES and (names[-1] in removed or not rest.startswith("E"))

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...values.facts import Launcher
+from .. import launch
 from ..cache.store import Store, digest_of
 from ..steps import Shell
 
@@ -21,6 +25,8 @@ class Job:
     library_includes: tuple[str, ...]
     # The cache's folder, and the digest of the tools and environment.
     step_cache: tuple[str, str] | None
+    launcher: Launcher | None = None
+    has_debug_info: bool = False
 
     def path(self, name: str) -> str:
         return os.path.join(self.folder, name)
@@ -34,10 +40,11 @@ class Job:
         argv: Sequence[str],
         text: bytes,
         outputs: Sequence[str],
+        device_input: str = "",
     ) -> None:
         """Run a command whose outputs follow from its arguments and `text`, unless it has been."""
         if self.step_cache is None:
-            shell.run(argv)
+            self._run(shell, argv, device_input)
             return
         store = Store(self.step_cache[0])
         key = digest_of(
@@ -52,10 +59,58 @@ class Job:
             shell.result.remarks.append(f"{self.source}: reused {os.path.basename(outputs[0])}")
             return
         already_printed = len(shell.result.output)
-        shell.run(argv)
+        self._run(shell, argv, device_input)
         made = [Path(path).read_bytes() for path in outputs]
         about = {"sizes": list(map(len, made)), "output": shell.result.output[already_printed:]}
         store.put("steps", key, about, b"".join(made))
+
+    @property
+    def shares_device_steps(self) -> bool:
+        return self.launcher is not None and self.launcher.kind == "sccache"
+
+    def _run(self, shell: Shell, argv: Sequence[str], device_input: str) -> None:
+        if not (self.launcher and self.shares_device_steps and device_input):
+            shell.run(argv)
+            return
+        # sccache takes the third word from the end for the input, wherever nvcc put it.
+        at = argv.index("-o")
+        program = shutil.which(argv[0], path=shell.variables["PATH"]) or argv[0]
+        options = [word for word in (*argv[1:at], *argv[at + 2 :]) if word != device_input]
+        words = [os.path.realpath(program), *options, device_input, *argv[at : at + 2]]
+        folder = shell.root  # cicc's debug information records where it ran
+        if not (self.has_debug_info and "--orig_src_path_name" in words):
+            folder = self.folder
+            words = [
+                self.source if before == "--orig_src_path_name" else word.removeprefix(folder + "/")
+                for word, before in zip(words, ["", *words], strict=False)
+            ]
+        launch.run(self.launcher, words, shell, folder)
+
+    def _aliases(self) -> dict[str, str]:
+        """Names for the installed headers' folders that are the same for every user."""
+        if self.launcher is None or self.has_debug_info:
+            return {}
+        named = {each: f"/installed/{n}" for n, each in enumerate(self.library_includes)}
+        named[self.torch_include] = "/installed/torch"
+        private = (each for each in named if each.startswith("/") and not each.startswith("/usr/"))
+        return {f"{each}/": f"{named[each]}/" for each in sorted(private, key=len)}
+
+    def macro_prefix_maps(self) -> list[str]:
+        return [f"-fmacro-prefix-map={real}={alias}" for real, alias in self._aliases().items()]
+
+    def make_portable(self, path: str) -> None:
+        """Take this build's and this user's folders out of a preprocessed file's line markers."""
+        if self.launcher is not None:
+            text = Path(path).read_bytes()
+            for real, alias in reversed({**self._aliases(), f"{self.folder}/": ""}.items()):
+                marker = re.compile(rb'(\n# \d+ ")' + re.escape(os.fsencode(real)))
+                text = marker.sub(rb"\1" + alias.encode(), b"\n" + text)[1:]
+            Path(path).write_bytes(text)
+
+    def with_real_paths(self, output: str) -> str:
+        for real, alias in self._aliases().items():
+            output = output.replace(alias, real)
+        return output
 
     def _without_folder(self, text: bytes) -> bytes:
         return text.replace(os.fsencode(self.folder), b"")

@@ -12,10 +12,12 @@ from pathlib import Path
 from ...probe.process import ask
 from ...values.commands import Compile, Plan
 from ...values.environment import Environment
+from ...values.facts import Launcher
 from .. import plain
+from ..cache.keys import has_debug_info
 from ..cache.store import digest_of
 from ..steps import Route, Step
-from . import actions, support, verify
+from . import actions, launched, support, verify
 from .dry_run import NvccSteps, UnexpectedStepsError, parse_dry_run, value_after
 from .job import Job
 
@@ -38,6 +40,7 @@ def fast_route(
     folder: str,
     environment: Environment,
     step_cache: tuple[str, str] | None,
+    launcher: Launcher | None,
     *,
     compare: bool,
 ) -> Route:
@@ -58,6 +61,8 @@ def fast_route(
         torch_libraries=framework.library_dirs if framework else (),
         library_includes=(*library_includes, *(framework.cuda_include_dirs if framework else ())),
         step_cache=None if compare else step_cache,
+        launcher=launcher,
+        has_debug_info=has_debug_info(compile),
     )
     command = plain.command(compile, plan.root, folder)
     if toolkit is None:
@@ -74,6 +79,13 @@ def _mentions_folder(compile: Compile, folder: str, root: str) -> bool:
 
 
 def _cxx_route(job: Job, command: list[str], *, compare: bool) -> Route:
+    if job.launcher:
+        first = Step(
+            f"{job.source} (shorten)", partial(launched.prepare_cxx, job, command), weight=0.4
+        )
+        action = partial(launched.compile_text, job, command[:-2])
+        last = Step(job.source, action, (first,), is_remote=True)
+        return Route((first, last), (job.depfile("host"),))
     steps = [Step(job.source, partial(actions.compile_cxx, job, command))]
     if compare:
         action = partial(verify.compare_cxx, job, command)
@@ -95,31 +107,65 @@ def _cuda_route(
     else:
         Path(module_id).write_text(_module_id(binary, job.source))
 
-    def step(name: str, action: partial[None], *after: Step) -> Step:
-        return Step(f"{job.source} ({name})", action, after)
-
-    front_end = step("front end", partial(actions.host_front_end, job, nvcc), *first)
+    front_end = _step(job, "front end", partial(actions.host_front_end, job, nvcc), *first)
+    passes = [_device_steps(job, nvcc, n, first) for n in range(len(nvcc.device_passes))]
     # The host code includes the launch stubs that one of the device passes writes.
     stub = os.path.join(job.folder, value_after(nvcc.cudafe, "--stub_file_name"))
-    ptx_steps, device_steps, stub_step = [], [], None
-    for number, each in enumerate(nvcc.device_passes):
-        action = partial(actions.make_ptx, job, nvcc, number)
-        ptx_steps.append(ptx := step(value_after(each.cicc, "-arch"), action, *first))
-        if value_after(each.cicc, "--stub_file_name") == stub:
-            stub_step = ptx
-        for ptxas in each.ptxas:
-            action = partial(actions.make_cubin, job, nvcc, number, ptxas)
-            device_steps.append(step(f"ptxas {ptxas[1]}", action, ptx))
-    if stub_step is None:
+    stubs = [value_after(each.cicc, "--stub_file_name") for each in nvcc.device_passes]
+    if stub not in stubs:
         raise UnexpectedStepsError("no device pass writes the launch stubs")
-    host = step("host", partial(actions.compile_host, job, nvcc), front_end, stub_step)
-    others = [each for each in ptx_steps if each is not stub_step]
-    steps = [*first, front_end, stub_step, host, *others, *device_steps]
-    steps.append(step("assemble", partial(actions.assemble, job, nvcc), *steps))
+    passes.insert(0, passes.pop(stubs.index(stub)))
+    steps = [*first, front_end, *passes[0][0]]
+    if not job.launcher:
+        action = partial(actions.compile_host, job, nvcc)
+        steps.append(_step(job, "host", action, front_end, steps[-1], weight=0.6))
+    steps += [each for to_ptx, _ in passes[1:] for each in to_ptx]
+    steps += [each for _, to_cubins in passes for each in to_cubins]
+    if job.launcher:  # it takes no `-S`, so the host half waits for the device code
+        action = partial(launched.prepare_host, job, nvcc)
+        steps.append(_step(job, "join", action, *steps, weight=0.1))
+        action = partial(launched.compile_text, job, launched.host_compiler(nvcc))
+        steps.append(_step(job, "host", action, steps[-1], weight=0.6, is_remote=True))
+    else:
+        steps.append(
+            _step(job, "assemble", partial(actions.assemble, job, nvcc), *steps, weight=0.05)
+        )
     if compare:
-        steps.append(step("verify", partial(verify.compare_cuda, job, nvcc), steps[-1]))
-    passes = ["host", *map(str, range(len(nvcc.device_passes)))]
-    return Route(tuple(steps), tuple(map(job.depfile, passes)), (1,) if compare else ())
+        steps.append(_step(job, "verify", partial(verify.compare_cuda, job, nvcc), steps[-1]))
+    names = ["host", *map(str, range(len(passes)))]
+    return Route(tuple(steps), tuple(map(job.depfile, names)), (1,) if compare else ())
+
+
+def _device_steps(
+    job: Job, nvcc: NvccSteps, number: int, after: tuple[Step, ...]
+) -> tuple[list[Step], list[Step]]:
+    """Those that make one virtual target's PTX, and those that make machine code from it."""
+    device, is_remote = nvcc.device_passes[number], job.shares_device_steps
+    name = value_after(device.cicc, "-arch")
+    if is_remote:
+        action = partial(actions.prepare_device_text, job, nvcc, number)
+        to_ptx = [_step(job, f"shorten {name}", action, *after, weight=0.4)]
+        action = partial(actions.compile_device_text, job, nvcc, number)
+        to_ptx.append(_step(job, name, action, *to_ptx, weight=0.6, is_remote=True))
+    else:
+        to_ptx = [_step(job, name, partial(actions.make_ptx, job, nvcc, number), *after)]
+    to_cubins = []
+    for ptxas in device.ptxas:
+        action = partial(actions.make_cubin, job, nvcc, number, ptxas)
+        label = f"ptxas {ptxas[1]}"
+        to_cubins.append(_step(job, label, action, to_ptx[-1], weight=0.1, is_remote=is_remote))
+    return to_ptx, to_cubins
+
+
+def _step(
+    job: Job,
+    name: str,
+    action: partial[None],
+    *after: Step,
+    weight: float = 1,
+    is_remote: bool = False,
+) -> Step:
+    return Step(f"{job.source} ({name})", action, after, weight, is_remote)
 
 
 def _dry_run(command: list[str], root: str, environment: Environment) -> NvccSteps:

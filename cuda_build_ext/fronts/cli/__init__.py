@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from ... import __version__
 from ...values.errors import BuildError
 from ...values.report import write_message
-from . import archs, cache, init
+from . import archs, cache, doctor, init, inspect, run
 
-_SUBCOMMANDS = (archs, cache, init)
+_SUBCOMMANDS = (run, doctor, inspect, archs, cache, init)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,6 +10,7 @@ from ...execute.cache.store import Store
 from ...probe.environment import read_environment, read_settings
 from ...values.errors import BuildError
 from ...values.tables import parse_size
+from .layout import readable_size
 
 
 def add_to(subcommands: Any) -> None:
@@ -36,14 +37,10 @@ def run(arguments: argparse.Namespace) -> None:
     usage = store.usage()
     total = sum(each.size for each in usage.values())
     print(f"{'folder':<10}{store.top}")
-    print(f"{'size':<10}{_readable(total)} of {_readable(settings.cache_size)}")
+    print(f"{'size':<10}{readable_size(total)} of {readable_size(settings.cache_size)}")
     for kind, each in usage.items():
-        print(f"{kind:<10}{each.entries} ({_readable(each.size)})")
+        print(f"{kind:<10}{each.entries} ({readable_size(each.size)})")
     if arguments.action != "show" and total > limit:
         raise BuildError(
             f"some files in {store.folder} could not be removed", fix="check its permissions"
         )
-
-
-def _readable(size: int) -> str:
-    return f"{size / 1024**3:.1f} GiB" if size >= 1024**3 else f"{size / 1024**2:.1f} MiB"

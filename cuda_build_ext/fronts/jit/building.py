@@ -53,11 +53,8 @@ def build_once(
         try:
             return _build(order, shelf, machine)
         except CompileError as error:
-            whole = CompileError(
-                error.summary, error.output.rstrip(), fix=error.fix, output=error.output
-            )
-            store.put("failures", turn, {"message": str(whole), "token": os.urandom(8).hex()})
-            raise whole from None
+            store.put("failures", turn, {"message": str(error), "token": os.urandom(8).hex()})
+            raise
 
 
 @contextlib.contextmanager

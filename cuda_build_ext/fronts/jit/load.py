@@ -127,12 +127,11 @@ def _is_for_torchs_loader() -> bool:
 def _torchs(function: str, arguments: Mapping[str, Any]) -> Any:
     import inspect
 
-    from torch.utils import cpp_extension
-
     from ...probe.environment import exported, read_environment
     from ...probe.msvc import variables_for_cl
+    from ..takeover.originals import torchs_own
 
-    theirs = getattr(cpp_extension, function)
+    theirs = torchs_own(function)
     accepted = inspect.signature(theirs).parameters  # older releases have fewer
     with exported(variables_for_cl(read_environment()) if sys.platform == "win32" else {}):
         return theirs(

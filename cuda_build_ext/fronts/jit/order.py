@@ -15,8 +15,9 @@ from ...execute.cache.store import Store, digest_of
 from ...probe.environment import read_environment, read_settings
 from ...values.arch import Arch
 from ...values.environment import Environment
-from ...values.report import Reporter, write_message
+from ...values.report import Reporter
 from ...values.settings import Settings
+from ..output import reporter_for
 from . import places
 from .shelf import Shelf, variables_in_key
 
@@ -47,9 +48,17 @@ def fulfil(order: Order, open_library: Callable[[Path], Loaded]) -> Loaded:
     environment = read_environment()
     settings = read_settings(environment)
     is_quiet = not (order.verbose or settings.verbose)
-    reporter = Reporter(write_message, verbose=settings.verbose, quiet=is_quiet, tools=not is_quiet)
+    reporter = reporter_for(
+        settings, quiet=is_quiet and not environment.is_under_run, tools=not is_quiet
+    )
     settings, folder = _safe_places(order, environment, settings, reporter)
-    choices = (settings.fast, settings.verify, settings.strict, settings.min_cuda)
+    choices = (
+        settings.fast,
+        settings.verify,
+        settings.strict,
+        settings.min_cuda,
+        settings.force_archs,
+    )
     request = [order.filename, order.identity, order.sources, order.inline, choices]
     key = digest_of(
         [
@@ -69,9 +78,16 @@ def fulfil(order: Order, open_library: Callable[[Path], Loaded]) -> Loaded:
         return shelf.find(environment, listed, lambda: [arch for _, arch in order.gpus()])
 
     def opened(library: Path) -> Loaded:
-        reporter.info(f"loading {library}")
+        if not is_quiet:
+            reporter.info(f"loading {library}")
         with _LOADING:
-            return open_library(library)
+            try:
+                return open_library(library)
+            except ImportError as error:
+                from ...values.symptoms import explanation
+
+                error.msg = f"{error.msg}{explanation(str(error))}"
+                raise
 
     if (library := find()) is None:
         from .building import build_once

@@ -93,7 +93,13 @@ def build_and_load(
     order = Order(
         name=name,
         filename=name if options.is_standalone else f"{name}.so",
-        identity=[options, str(torch.__version__), torch.version.git_version, torch.__file__],
+        identity=[
+            options,
+            str(torch.__version__),
+            torch.version.git_version,
+            torch.__file__,
+            _changed_nvcc_flags(),
+        ],
         sources=sources,
         inline=inline,
         framework=_framework,
@@ -107,6 +113,14 @@ def build_and_load(
     return fulfil(
         order, (lambda path: _import(name, path)) if options.is_python_module else _load_operators
     )
+
+
+def _changed_nvcc_flags() -> tuple[str, ...] | None:
+    if "torch.utils.cpp_extension" not in sys.modules:
+        return None
+    from ...probe.torch_install import USUAL_NVCC_FLAGS, nvcc_flags
+
+    return None if nvcc_flags() == USUAL_NVCC_FLAGS else nvcc_flags()
 
 
 def _framework(environment: Environment, settings: Settings) -> Framework | None:

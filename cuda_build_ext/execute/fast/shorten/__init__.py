@@ -27,6 +27,7 @@ class Shortened:
     removed_names: frozenset[str] = frozenset()
     # Those of them that could be the cause of a compiler's error about that name.
     missing_names: frozenset[str] = frozenset()
+    global_names: frozenset[str] = frozenset()  # those removed from the global namespace
 
 
 def shorten(
@@ -58,7 +59,8 @@ def shorten(
     missing = (_names(removed) - _names(kept)) | _names(partial)
     cuts = [(each.start, each.end, "") for each in removed]
     cuts += [(each.body_start, each.end, EMPTY_BODY) for each in emptied]
-    return Shortened(_without(text, cuts), _names(removed), missing)
+    in_no_namespace = _names(each for each in removed if each.scope == ("",))
+    return Shortened(_without(text, cuts), _names(removed), missing, in_no_namespace)
 
 
 def _names(declarations: Iterable[Declaration]) -> frozenset[str]:

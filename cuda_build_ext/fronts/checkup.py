@@ -1,0 +1,247 @@
+"""What `cuda-build-ext doctor` finds out. Each check goes on after the others have failed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from .. import pipeline
+from ..choose.jobs import SHORT_PASS
+from ..execute.cache.store import Store
+from ..probe import launcher
+from ..probe.environment import read_environment, read_settings
+from ..probe.process import ask
+from ..values.arch import can_run, format_list
+from ..values.errors import BuildError
+from ..values.facts import Toolkit, Unusable
+from ..values.report import Reporter
+from ..values.request import Binary, Request
+from ..values.settings import Settings
+from ..values.symptoms import diagnose
+
+_PROGRAM = """
+extern "C" int puts(const char*);
+__global__ void answer(int* out) { *out = 42; }
+int main() {
+  int *device, host = 0;
+  cudaError_t status = cudaMalloc(&device, sizeof host);
+  if (!status) answer<<<1, 1>>>(device), status = cudaGetLastError();
+  if (!status) status = cudaMemcpy(&host, device, sizeof host, cudaMemcpyDeviceToHost);
+  puts(status ? cudaGetErrorString(status) : "the kernel gave a wrong value");
+  return status || host != 42;
+}
+"""
+_NEWER_DRIVER = "update NVIDIA's driver, or install a torch built with CUDA {}"
+
+
+class _Collector(Reporter):
+    def __init__(self) -> None:
+        super().__init__(lambda text: None, quiet=True)
+        self.warnings: dict[str, BuildError] = {}
+
+    def warn(self, message: str) -> None:
+        self.warnings[message] = BuildError(message)
+
+    def concern(self, problem: BuildError, *, strict: bool) -> None:
+        if strict:
+            super().concern(problem, strict=strict)
+        self.warnings[problem.summary] = problem
+
+
+@dataclass
+class Checkup:
+    facts: dict[str, Any] = field(default_factory=dict)
+    problems: list[BuildError] = field(default_factory=list)
+    warnings: list[BuildError] = field(default_factory=list)
+
+    def run(self) -> None:
+        reporter, environment = _Collector(), read_environment()
+        settings, torch = Settings(), None
+        with self._check():
+            settings = read_settings(environment, os.getcwd())
+        with self._check():
+            torch = pipeline.installed_torch(environment, settings)
+            if torch is None:
+                raise BuildError(
+                    f"torch is not installed for {sys.executable}", fix="pip install torch"
+                )
+        machine = pipeline.Machine(environment, settings, reporter, torch)
+        names = (
+            "python torch toolkits toolkit compiler driver gpus targets jobs cache launcher kernel"
+        )
+        self.facts = dict.fromkeys(names.split())
+        for check in (
+            self._python,
+            self._torch,
+            self._gpus,
+            self._jobs,
+            self._cache,
+            self._launcher,
+        ):
+            with self._check():
+                check(machine)
+        with self._check():
+            self._toolkits(machine)
+            self._kernel(machine)
+        self.warnings = list(reporter.warnings.values())
+
+    @contextlib.contextmanager
+    def _check(self) -> Iterator[None]:
+        try:
+            yield
+        except BuildError as error:
+            error.fix = error.fix or "correct that, then run cuda-build-ext doctor again"
+            if all(error.summary != each.summary for each in self.problems):
+                self.problems.append(error)
+
+    def _python(self, machine: pipeline.Machine) -> None:
+        self.facts["python"] = {"version": platform.python_version(), "path": sys.executable}
+        if not Path(sysconfig.get_path("include"), "Python.h").is_file():
+            fix = "apt install python{}.{}-dev".format(*sys.version_info)
+            raise BuildError("Python's headers are not installed", fix=fix)
+
+    def _torch(self, machine: pipeline.Machine) -> None:
+        if torch := machine.framework:
+            cuda = torch.cuda and str(torch.cuda)
+            self.facts["torch"] = {"version": torch.version, "cuda": cuda, "path": torch.root}
+
+    def _gpus(self, machine: pipeline.Machine) -> None:
+        gpus, torch = machine.gpus, machine.framework
+        self.facts["gpus"] = [{"name": each.name, "capability": str(each.arch)} for each in gpus]
+        driver = gpus[0].driver_cuda if gpus else None
+        self.facts["driver"] = driver and {"cuda": str(driver)}
+        if driver and torch and torch.cuda and driver.major < torch.cuda.major:
+            raise BuildError(
+                f"the driver runs CUDA up to {driver}, and {torch} needs {torch.cuda.major}",
+                fix=_NEWER_DRIVER.format(driver.major),
+            )
+
+    def _jobs(self, machine: pipeline.Machine) -> None:
+        budget = machine.budget()
+        self.facts["jobs"] = {
+            "jobs": budget.jobs or budget.slots(SHORT_PASS),
+            **vars(budget.resources),
+        }
+
+    def _cache(self, machine: pipeline.Machine) -> None:
+        settings = machine.settings
+        if settings.cache and settings.cache_dir:
+            store = Store(settings.cache_dir)
+            size = sum(each.size for each in store.usage().values())
+            self.facts["cache"] = {
+                "path": str(store.top),
+                "size": size,
+                "limit": settings.cache_size,
+            }
+            if not (
+                store.prepare_folder(store.folder / "logs") and os.access(store.folder, os.W_OK)
+            ):
+                fix = "export CUDA_BUILD_EXT_CACHE_DIR=$(mktemp -d)"
+                machine.reporter.concern(
+                    BuildError(f"the cache {store.top} can't be written", fix=fix), strict=False
+                )
+
+    def _launcher(self, machine: pipeline.Machine) -> None:
+        if (name := machine.settings.launcher) and name != "off":
+            found = launcher.describe(name, 2, machine.environment)
+            if isinstance(found, Unusable):
+                raise BuildError(f"{name} doesn't work: {found.why}", fix=f"{name} --start-server")
+            self.facts["launcher"] = {"path": found.command[0], "cluster_cpus": found.cluster_cpus}
+
+    def _toolkits(self, machine: pipeline.Machine) -> None:
+        self.facts["toolkits"] = listed = list(map(_described, machine.installed_toolkits))
+        users = machine.users_toolkit
+        if users and all(each["path"] != _described(users)["path"] for each in listed):
+            listed.insert(0, _described(users))
+        wanted = machine.framework.cuda if machine.framework else None
+        if machine.framework and wanted is None:  # note that, and still try the toolkit
+            with self._check():
+                _ = machine.toolkit
+            machine.framework = None
+        toolkit = machine.toolkit
+        closest = f"the closest to torch's CUDA {wanted}" if wanted else "the first found"
+        reason = f"named by {users.origin}" if users else closest
+        self.facts["toolkit"] = {**_described(toolkit), "reason": reason}
+
+    def _kernel(self, machine: pipeline.Machine) -> None:
+        binary = Binary("doctor", "doctor", ("doctor.cu",), base_link_flags=())
+        with self._check():
+            targets = machine.targets()
+            self.facts["targets"] = {"list": format_list(targets.archs), "reason": targets.reason}
+            for gpu in machine.gpus:
+                if not any(can_run(arch, gpu.arch) for arch in targets.archs):
+                    raise BuildError(
+                        f"the targets {targets} don't cover {gpu.name} ({gpu.arch})",
+                        fix="unset TORCH_CUDA_ARCH_LIST CUDA_BUILD_EXT_ARCHS",
+                    )
+        host = machine.host_compiler(binary)
+        self.facts["compiler"] = {
+            "family": host.family,
+            "version": str(host.release),
+            "path": host.path,
+        }
+        # One target, as more would only take time.
+        newest = max(each for each in machine.toolkit.archs if not each.suffix and not each.minor)
+        folders = machine.toolkit.library_dirs
+        binary = replace(
+            binary,
+            archs="native" if machine.gpus else str(newest),
+            link_flags=tuple(
+                word
+                for each in folders
+                if "stubs" not in each
+                for word in ("-Xlinker", "-rpath", "-Xlinker", each)
+            ),
+            uses_framework=False,
+        )
+        machine.settings = replace(
+            machine.settings,
+            cache=False,
+            launcher=None,
+            force_archs=None,
+            timeline=None,
+            verify=False,
+            compile_commands=False,
+        )
+        with tempfile.TemporaryDirectory(prefix="cuda-build-ext-") as folder:
+            Path(folder, "doctor.cu").write_text(_PROGRAM)
+            self.facts["kernel"] = "failed to compile"
+            pipeline.build(Request(folder, (binary,)), machine)
+            self.facts["kernel"] = "compiled, and not run: no GPU is visible"
+            if machine.gpus:
+                self._launch(os.path.join(folder, "doctor"), machine)
+
+    def _launch(self, program: str, machine: pipeline.Machine) -> None:
+        answer = ask([program], machine.environment)
+        self.facts["kernel"] = "compiled and ran" if answer.ok else "compiled, and failed to run"
+        if not answer.ok:
+            found = diagnose(answer.text)
+            causes = [f"cause: {found.cause}"] if found else []
+            fix = (
+                "nvidia-smi  (it shows whether the driver works, and the newest CUDA that it runs)"
+            )
+            raise BuildError(f"the kernel failed: {answer.last_line}", *causes, fix=fix)
+
+
+def _described(toolkit: Toolkit | Unusable) -> dict[str, str | None]:
+    if isinstance(toolkit, Unusable):
+        return {
+            "version": None,
+            "path": toolkit.path,
+            "origin": toolkit.origin,
+            "fault": toolkit.why,
+        }
+    return {
+        "version": str(toolkit.release),
+        "path": toolkit.root,
+        "origin": toolkit.origin,
+        "fault": None,
+    }

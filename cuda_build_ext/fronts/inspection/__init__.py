@@ -1,0 +1,1 @@
+"""`cuda-build-ext inspect`: what a binary holds, and whether it works here. None of it is run."""

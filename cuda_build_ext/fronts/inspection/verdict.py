@@ -1,0 +1,150 @@
+"""Whether a subject's libraries load under this Python and torch, and run on these GPUs."""
+
+from __future__ import annotations
+
+import glob
+import os
+import platform
+import re
+import sysconfig
+from collections.abc import Iterator, Sequence
+
+from packaging.tags import sys_tags
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
+from ...probe import elf
+from ...probe.fatbin import Image, cuda_of_ptx
+from ...probe.loader import Loader
+from ...values.arch import can_run
+from ...values.errors import BuildError
+from ...values.facts import Framework, Gpu
+from ...values.symptoms import REINSTALL, diagnose
+from ..import_check import mismatch
+from .subject import Subject
+
+_TORCH_LIBRARY = re.compile(r"lib(?:c10|torch)\w*\.so")
+_TORCH_SYMBOL = re.compile(
+    r"_Z(?:T[VIS]|GV|T[HW])?NK?(?:3c10|2at|5torch|6caffe2|4c10d)|aoti_torch_"
+)
+
+
+def load_problems(subject: Subject, torch: Framework | None, loader: Loader) -> list[BuildError]:
+    problems = list(_wheel_problems(subject))
+    if subject.record and torch:
+        cuda = torch.cuda and str(torch.cuda)
+        if why := mismatch(vars(subject.record), torch.version, cuda, torch.has_cxx11_abi):
+            problems.append(BuildError(why, fix=REINSTALL))
+    for path, library in subject.libraries.items():
+        if not problems:  # one cause is enough, and the rest usually follow from it
+            problems += _library_problems(path, library, subject, torch, loader)
+    return problems[:1]
+
+
+def _wheel_problems(subject: Subject) -> Iterator[BuildError]:
+    try:
+        tags = parse_wheel_filename(os.path.basename(subject.name))[3] if subject.is_wheel else None
+    except InvalidWheelFilename:
+        return
+    if tags and tags.isdisjoint(sys_tags()):
+        yield BuildError(
+            f"it is for {min(map(str, tags))}, and this Python is {next(sys_tags())}", fix=REINSTALL
+        )
+
+
+def _library_problems(
+    path: str, library: elf.Library, subject: Subject, torch: Framework | None, loader: Loader
+) -> Iterator[BuildError]:
+    name = os.path.basename(path)
+    built_for = re.search(r"\.(cpython-\w+)-", name)
+    if library.machine != platform.machine():
+        yield BuildError(f"{name} is for {library.machine} processors", fix=REINSTALL)
+    elif built_for and f".{built_for[1]}-" not in sysconfig.get_config_var("EXT_SUFFIX"):
+        yield BuildError(f"{name} is for another Python: {built_for[1]}", fix=REINSTALL)
+    elif torch is None and any(map(_TORCH_LIBRARY.fullmatch, library.needed)):
+        yield BuildError(f"{name} needs torch, which is not installed", fix="pip install torch")
+    else:
+        folders = _search_folders(path, library, subject, torch)
+        bundled = set(map(os.path.basename, subject.libraries))
+        found = {each: loader.find(each, folders) for each in library.needed if each not in bundled}
+        yield from _dependency_problems(name, library, found)
+        if torch is not None:
+            yield from _symbol_problems(name, library, subject, torch)
+
+
+def _search_folders(
+    path: str, library: elf.Library, subject: Subject, torch: Framework | None
+) -> list[str]:
+    site = os.path.dirname(torch.root) if torch else sysconfig.get_path("platlib")
+    origin = os.path.dirname(os.path.join(site, path) if subject.is_wheel else path)
+    own = [re.sub(r"\$\{?ORIGIN\}?", lambda _: origin, each) for each in library.run_paths]
+    # Importing torch loads these.
+    with_torch = (
+        [*torch.library_dirs, *glob.glob(f"{glob.escape(site)}/nvidia/*/lib")] if torch else []
+    )
+    return [*with_torch, *own]
+
+
+def _dependency_problems(
+    name: str, library: elf.Library, found: dict[str, str | None]
+) -> Iterator[BuildError]:
+    for needed, path in found.items():
+        if path is None and _TORCH_LIBRARY.fullmatch(needed):
+            fix = "pip install --force-reinstall torch  (PyPI's has CUDA on Linux)"
+            yield BuildError(f"{name} needs {needed}, which this torch lacks", fix=fix)
+        elif path is None:
+            is_driver = needed.startswith("libcuda.so")
+            fix = "install NVIDIA's driver" if is_driver else "add its folder to LD_LIBRARY_PATH"
+            yield _explained(f"{name}: {needed}: cannot open shared object file", fix)
+        elif wanted := library.versions_needed.get(needed):
+            if lacking := sorted(set(wanted) - elf.versions_defined(path)):
+                yield _explained(f"{path}: version `{lacking[-1]}' not found", REINSTALL)
+
+
+def _symbol_problems(
+    name: str, library: elf.Library, subject: Subject, torch: Framework
+) -> Iterator[BuildError]:
+    missing = list(filter(_TORCH_SYMBOL.match, library.undefined))
+    paths = [path for each in torch.library_dirs for path in glob.glob(f"{glob.escape(each)}/*.so")]
+    for path in (*paths, *(() if subject.is_wheel else subject.libraries)):
+        missing = missing and elf.not_defined_in(path, missing)
+    is_bundled = subject.is_wheel and set(library.needed) & set(
+        map(os.path.basename, subject.libraries)
+    )
+    if missing and not is_bundled:  # a library beside it may add to torch's namespaces
+        more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
+        yield _explained(f"{name}: undefined symbol: {missing[0]}{more}", REINSTALL)
+
+
+def run_problems(subject: Subject, gpus: Sequence[Gpu]) -> list[BuildError]:
+    problems: dict[Gpu, BuildError] = {}
+    for gpu in dict.fromkeys(gpus):
+        for path, library in subject.libraries.items():
+            faults = [why for images in library.images if (why := _fault(images, gpu))]
+            if faults:
+                some = f"{len(faults)} of the {len(library.images)} sources of " * (
+                    len(faults) < len(library.images)
+                )
+                where = f"{gpu.name} ({gpu.arch}), in {some}{os.path.basename(path)}"
+                problems.setdefault(gpu, _explained(f"{where}: {faults[0]}", REINSTALL))
+    return list(problems.values())
+
+
+def _fault(images: Sequence[Image], gpu: Gpu) -> str | None:
+    """In the words of CUDA's own error."""
+    fitting = [each for each in images if can_run(each.arch, gpu.arch)]
+    if not fitting:
+        return "no kernel image is available"
+    needs = [cuda_of_ptx(each.ptx_version) for each in fitting if each.ptx_version]
+    if gpu.driver_cuda and len(needs) == len(fitting) and min(needs) > gpu.driver_cuda:
+        return (
+            "the PTX was compiled with an unsupported toolchain "
+            f"(CUDA {min(needs)}, and the driver has {gpu.driver_cuda})"
+        )
+    return None
+
+
+def _explained(message: str, usual_fix: str) -> BuildError:
+    found = diagnose(message)
+    if found is None:
+        return BuildError(message, fix=usual_fix)
+    return BuildError(message, f"cause: {found.cause}", fix=found.fix)

@@ -1,0 +1,24 @@
+"""Where a front's messages go."""
+
+from __future__ import annotations
+
+import sys
+from functools import partial
+from typing import IO
+
+from ..values.report import Reporter, write_message
+from ..values.settings import Settings
+
+
+def reporter_for(
+    settings: Settings, *, quiet: bool, tools: bool = True, stream: IO[str] | None = None
+) -> Reporter:
+    target = stream or sys.stderr
+    is_terminal = not quiet and getattr(target, "isatty", bool)()
+    return Reporter(
+        partial(write_message, stream=stream),
+        verbose=settings.verbose,
+        quiet=quiet,
+        tools=tools,
+        terminal=target if is_terminal else None,
+    )

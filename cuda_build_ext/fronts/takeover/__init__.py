@@ -1,0 +1,1 @@
+"""`cuda-build-ext run`: stand in for `torch.utils.cpp_extension` in a command and its children."""

@@ -1,0 +1,117 @@
+"""What the cryptic messages of compilers, the loader and CUDA mean, and what to do about them."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir --no-build-isolation PACKAGE"
+_OLDER_TORCH = "or use a newer release of the project, or the torch that it was written for"
+
+
+class Diagnosis(NamedTuple):
+    cause: str
+    fix: str
+
+
+_SYMPTOMS = {
+    r"undefined symbol: _Z\w*(?:3c10|N2at|NK2at|5torch|6caffe2|__cxx11|cxx11)": Diagnosis(
+        "it was built for another torch or C++ ABI; pip may be reusing a wheel that it cached",
+        REINSTALL,
+    ),
+    r"lib(?:c10|torch)\w*\.so: cannot open shared object": Diagnosis(
+        "it was imported before torch, which loads that library", "import torch first"
+    ),
+    r"libcudart\.so\.\d+: cannot open shared object": Diagnosis(
+        "it was built for another major release of CUDA than this torch has", REINSTALL
+    ),
+    r"version .(?:GLIBCXX|CXXABI)_[\d.]+. not found": Diagnosis(
+        "the libstdc++ that Python loaded, often conda's, is older than the compiler's",
+        "conda install -c conda-forge libstdcxx  (or: export "
+        "LD_PRELOAD=$(g++ -print-file-name=libstdc++.so.6))",
+    ),
+    r"no kernel image is available": Diagnosis(
+        "the targets that it was built for don't cover this GPU",
+        f"cuda-build-ext run --arch native -- {REINSTALL}",
+    ),
+    r"PTX was compiled with an unsupported toolchain": Diagnosis(
+        "nvcc is newer than the driver, and no machine code in the binary fits this GPU",
+        f"update the driver, or: cuda-build-ext run --arch native -- {REINSTALL}",
+    ),
+    r"exception specification.*\b(?:cospi|sinpi|rsqrt)f?\b"
+    r"|\b(?:cospi|sinpi|rsqrt)f?\b.*exception specif": Diagnosis(
+        "this toolkit's math headers clash with the C library: glibc 2.41 needs CUDA 13.0, and "
+        "2.42 needs 13.2; another g++ won't help",
+        "use a newer CUDA, or older C headers: conda install -c conda-forge gxx "
+        "sysroot_linux-64=2.28, and export CXX as that compiler",
+    ),
+    r"(?:hidden|internal) symbol .* isn't defined|undefined hidden symbol"
+    r"|static-global-template-stub": Diagnosis(
+        "a template kernel is probably launched in one file and instantiated in another, which "
+        "CUDA 13 refuses by default",
+        "export NVCC_APPEND_FLAGS=-static-global-template-stub=false",
+    ),
+    r"Unsupported \.version": Diagnosis(
+        "ptxas is older than the rest of the toolkit: its wheels come from different releases",
+        'pip install "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]==X.Y.*", with torch\'s CUDA as X.Y',
+    ),
+    r"\bTHC?/TH\w+\.(?:h|cuh)\b.*(?:No such file|not found)|\bTHC(?:uda\w+|State|CeilDiv)\b": (
+        Diagnosis(
+            "the source uses THC, an API that torch removed in 1.11",
+            f"port it to ATen/cuda/CUDAContext.h and C10_CUDA_CHECK; {_OLDER_TORCH}",
+        )
+    ),
+    r"\bAT_CHECK\b": Diagnosis(
+        "the source uses AT_CHECK, an API that torch removed",
+        f"write TORCH_CHECK in its place; {_OLDER_TORCH}",
+    ),
+    r"DeprecatedTypeProperties.*ScalarType": Diagnosis(
+        "the source passes tensor.type() to AT_DISPATCH, an API that torch removed",
+        f"write tensor.scalar_type() in its place; {_OLDER_TORCH}",
+    ),
+    r"\b(?:ATen|c10|torch)/[\w/]+\.(?:h|cuh)\b.*(?:No such file|file not found)": Diagnosis(
+        "this torch has no such header: it is an API that torch removed, or added later",
+        f"correct the #include; {_OLDER_TORCH}",
+    ),
+    r'namespace "(?:at|c10|torch)(?:::[\w:]+)?" has no member'
+    r"|is not a member of .(?:at|c10|torch)\b": Diagnosis(
+        "torch declares no such name here: it is misspelled, its header isn't included, or it is "
+        "an API that torch removed",
+        f"correct the source; {_OLDER_TORCH}",
+    ),
+    r'namespace "(?:cub|thrust)\b[\w:]*" has no member': Diagnosis(
+        "its header isn't included, or it is one of the names that CUDA 13 removed from CUB and "
+        "Thrust",
+        "correct the source, or use a torch and a toolkit with CUDA 12",
+    ),
+    r"\bPython\.h.*(?:No such file|file not found)": Diagnosis(
+        "Python's headers are not installed", "apt install python3-dev"
+    ),
+    r"\bcu(?:blas\w*|sparse|solver\w*)\.h.*(?:No such file|file not found)": Diagnosis(
+        "neither the toolkit nor torch's NVIDIA wheels have the math libraries' headers",
+        "conda install -c conda-forge cuda-libraries-dev  (or install the full toolkit)",
+    ),
+    r"unsupported (?:GNU|clang) version": Diagnosis(
+        "the host compiler is too new for this nvcc",
+        "cuda-build-ext doctor  (it names a compiler that fits)",
+    ),
+    r"No space left on device": Diagnosis(
+        "the disk that holds the temporary folder is full",
+        "free some space, or export TMPDIR as a folder on another disk",
+    ),
+    r"out of memory allocating|virtual memory exhausted|LLVM ERROR: out of memory": Diagnosis(
+        "the compiler ran out of memory", "export MAX_JOBS=1, or raise the memory limit"
+    ),
+}
+
+
+def diagnose(message: str) -> Diagnosis | None:
+    # A template's name can fill megabytes, and every symptom shows in a line's start.
+    text = "\n".join(line[:1000] for line in message.splitlines()[:200])
+    return next((each for sign, each in _SYMPTOMS.items() if re.search(sign, text)), None)
+
+
+def explanation(message: str) -> str:
+    """Lines to add to the message of an error at import or launch, if it is a known one."""
+    found = diagnose(message)
+    return f"\n  cause: {found.cause}\n  fix:  {found.fix}" if found else ""
