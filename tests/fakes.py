@@ -1,5 +1,7 @@
 """Facts about toolkits and machines that aren't here."""
 
+import subprocess
+
 from cuda_build_ext.values.arch import Arch
 from cuda_build_ext.values.facts import Framework, Toolkit
 from cuda_build_ext.values.release import Release
@@ -72,3 +74,22 @@ def fake_torch(site, version="2.14.1+cpu", cuda=None, hip=None, with_libraries=F
         for name in ("c10", "torch", "torch_cpu", "torch_python"):
             (site / f"torch/lib/lib{name}.so").write_text("/* an empty linker script */")
     return site
+
+
+_DRIVER = """
+#include <string.h>
+int cuInit(int flags) { return 0; }
+int cuDriverGetVersion(int* out) { *out = CUDA; return 0; }
+int cuDeviceGetCount(int* out) { *out = 1; return 0; }
+int cuDeviceGet(int* out, int ordinal) { *out = ordinal; return 0; }
+int cuDeviceGetName(char* out, int size, int device) { strcpy(out, "Fake GPU"); return 0; }
+int cuDeviceGetAttribute(int* out, int which, int device) { *out = which == 75 ? SM / 10 : SM % 10; return 0; }
+"""
+
+
+def fake_driver(folder, sm, cuda=13000):
+    """Variables under which one GPU is listed. Nothing can run on it."""
+    folder.mkdir()
+    build = ["gcc", "-shared", "-fPIC", f"-DSM={sm}", f"-DCUDA={cuda}", "-xc", "-"]
+    subprocess.run([*build, "-o", folder / "libcuda.so.1"], input=_DRIVER, text=True, check=True)
+    return {"LD_LIBRARY_PATH": folder}

@@ -133,3 +133,20 @@ def hide_system_toolkits(folder):
     for name in "sh gcc g++ c++ cc as ld nm ar git uname".split():
         (folder / "bin" / name).symlink_to(shutil.which(name))
     return {"PATH": folder / "bin", "CONDA_PREFIX": None, "CUDA_BUILD_EXT_SYSTEM_TOOLKITS": "0"}
+
+
+def install_toolkit(release, tmp_path_factory):
+    """Into TEST_TOOLKITS, if that names a folder in which to keep them."""
+    folder = Path(
+        os.environ.get("TEST_TOOLKITS") or tmp_path_factory.getbasetemp(), f"cuda-{release}"
+    )
+    if release.startswith("12."):
+        conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")))
+        if not folder.exists():
+            packages = [f"cuda-nvcc={release}", f"cuda-version={release}"]
+            run([conda, "create", "-y", "-p", folder, "-c", "conda-forge", *packages])
+        return folder
+    if not folder.exists():
+        wheels = f"cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]=={release}.*"
+        run([sys.executable, "-m", "pip", "install", "--target", folder, wheels])
+    return folder / "nvidia/cu13"

@@ -2,11 +2,11 @@
 
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
-from projects import REPOSITORY, Project, kernel, run, targets_in
+from installers import install_toolkit
+from projects import REPOSITORY, Project, kernel, targets_in
 
 from cuda_build_ext import pipeline
 from cuda_build_ext.execute.fast.support import CHECKED_RELEASES
@@ -16,23 +16,6 @@ from cuda_build_ext.values.request import Binary, Request
 pytestmark = pytest.mark.slow
 DATA = Path(__file__).parent / "data"
 VERIFIED = "both ways give the same machine code"
-
-
-def install_toolkit(release, tmp_path_factory):
-    """Into TEST_TOOLKITS, if that names a folder in which to keep them."""
-    folder = Path(
-        os.environ.get("TEST_TOOLKITS") or tmp_path_factory.getbasetemp(), f"cuda-{release}"
-    )
-    if release.startswith("12."):
-        conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")))
-        if not folder.exists():
-            packages = [f"cuda-nvcc={release}", f"cuda-version={release}"]
-            run([conda, "create", "-y", "-p", folder, "-c", "conda-forge", *packages])
-        return folder
-    if not folder.exists():
-        wheels = f"cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]=={release}.*"
-        run([sys.executable, "-m", "pip", "install", "--target", folder, wheels])
-    return folder / "nvidia/cu13"
 
 
 def build_without_torch(project, sources, flags, **settings):

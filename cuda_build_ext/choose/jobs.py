@@ -9,6 +9,8 @@ from ..values.facts import Resources
 # What one compiler pass over torch's headers can take: whole, and shortened.
 WHOLE_PASS = 3 * 1024**3
 SHORT_PASS = 3 * 1024**3 // 2
+# About what a compiler can add between two looks at the free memory.
+RESERVE_PER_JOB = 128 * 1024**2
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ import shlex
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..choose.jobs import Budget
+from ..choose.jobs import RESERVE_PER_JOB, Budget
+from ..probe import resources
 from ..values.commands import Plan, Recipe
 from ..values.environment import Environment
 from ..values.errors import BuildError
@@ -165,8 +166,24 @@ class _Build:
         self.reporter.detail(f"running {len(steps)} steps, {jobs.local} at a time{remote}")
         context = (self.plan.root, variables)
         is_dumb = variables.get("TERM") in ("dumb", "unknown")
-        with progress.showing(steps, sum(jobs), self.reporter, is_dumb=is_dumb) as tick:
+        with progress.showing(steps, sum(jobs), self.reporter, is_dumb=is_dumb) as show:
+
+            def tick() -> bool:
+                show()
+                return self._has_memory(steps, jobs)
+
             run_graph(steps, jobs, self.scratch, context, self._on_done, tick)
+
+    def _has_memory(self, steps: list[Step], jobs: Jobs) -> bool:
+        """Give way before the kernel acts: in a container, it may kill the whole build."""
+        local = (step for step in steps if not (jobs.remote and step.is_remote))
+        running = sum(step.started is not None and step.result is None for step in local)
+        if min(running, jobs.local) < 2 or resources.available().memory > running * RESERVE_PER_JOB:
+            return True
+        self.budget = replace(self.budget, jobs=min(running, jobs.local) // 2)
+        plural = "s" * (self.budget.jobs != 1)
+        self.reporter.warn(f"memory is running out; going on with {self.budget.jobs} job{plural}")
+        return False
 
     def _on_done(self, step: Step) -> bool:
         """Says whether the steps that are running should go on."""

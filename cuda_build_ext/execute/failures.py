@@ -69,7 +69,8 @@ def explained(doing: str, result: Result, store: Store | None) -> CompileError:
             log=log,
         )
     lines = first_error(result.output) or [f"it printed nothing, and exited with {result.status}"]
-    found = diagnose("\n".join(lines))
+    # A linker gives the reason for an undefined reference further down.
+    found = diagnose(result.output if "undefined reference" in lines[0] else "\n".join(lines))
     return CompileError(
         f"{doing} failed",
         *lines,

@@ -42,11 +42,12 @@ def run_graph(
     scratch: str,
     context: tuple[str, Mapping[str, str]],
     on_done: Callable[[Step], bool],
-    tick: Callable[[], None],
+    tick: Callable[[], bool],
 ) -> None:
     """Run until all are done or one fails. `context` is the commands' folder and environment.
 
-    After a failure the running steps are waited for, unless `on_done` returns False.
+    After a failure the running steps are waited for. They are ended, and left with no result,
+    when `on_done` or `tick` returns False.
     """
     folder = Path(tempfile.mkdtemp(prefix="graph", dir=scratch))
     (folder / "context").write_bytes(pickle.dumps(context))
@@ -75,16 +76,21 @@ def run_graph(
             for line in _lines(process.stdout):
                 for number in map(int, started.read().split()):
                     steps[number].started = time.monotonic()
+                goes_on = True
                 if line is None:
-                    tick()
-                elif not line.startswith(worker.DONE):
-                    chatter.append(line)
-                elif not was_stopped:
+                    goes_on = was_stopped or tick()
+                elif line.startswith(worker.DONE):
                     number = int(line.removeprefix(worker.DONE))
-                    steps[number].result = pickle.loads((folder / f"{number}.result").read_bytes())
-                    if was_stopped := not on_done(steps[number]):
-                        with contextlib.suppress(BrokenPipeError):
-                            process.stdin.write(b"!")
+                    result = pickle.loads((folder / f"{number}.result").read_bytes())
+                    if not (was_stopped and result.status):
+                        steps[number].result = result
+                        goes_on = on_done(steps[number])
+                else:
+                    chatter.append(line)
+                if not (goes_on or was_stopped):
+                    was_stopped = True
+                    with contextlib.suppress(BrokenPipeError):
+                        process.stdin.write(b"!")
         except BaseException:
             process.stdin.close()
             process.stdout.read()

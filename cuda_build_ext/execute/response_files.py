@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-# Linux allows 128 KiB for one argument or variable, and GCC copies its command line into one.
-LIMIT = 100_000
+# Linux allows at least 128 KiB for a whole command, and that much for one that a shell is given.
+LIMIT = 120 * 1024
 
 
 def for_gcc(path: Path, flags: Sequence[str]) -> str:
@@ -18,8 +18,8 @@ def for_gcc(path: Path, flags: Sequence[str]) -> str:
 
 
 def within_limits(argv: Sequence[str], folder: str) -> Sequence[str]:
-    """Only a compiler's or a linker's command can be that long."""
-    if sum(len(word) + 3 for word in argv) <= LIMIT:
+    """Only a link's command can be that long, as planning refuses so many options."""
+    if sum(len(word) + 3 for word in argv) <= LIMIT or not {"-Wl,-t", "-dlink"} & set(argv):
         return argv
     path = Path(folder, f"{os.urandom(8).hex()}.rsp")
     if "-dlink" not in argv:

@@ -10,6 +10,7 @@ from ..choose.targets import TARGET_OPTIONS, Targets
 from ..values.arch import canonical
 from ..values.commands import Compile, Link, Recipe
 from ..values.environment import Environment
+from ..values.errors import BuildError
 from ..values.facts import Compiler, Framework, Toolkit
 from ..values.nvcc_options import Option, last_value, nvcc_would_mangle, read_options, to_words
 from ..values.report import Reporter
@@ -18,8 +19,8 @@ from .flags import local_flags, local_path, with_standard
 
 # Naming these with -I would break the compiler's own #include_next.
 _DEFAULT_INCLUDE_DIRS = ("/usr/include",)
-# nvcc hands each of its commands to a shell as one argument, which Linux limits to 128 KiB.
-_NVCC_LINE_LIMIT = 50_000
+# Both copy them into one argument or variable, even from a response file. Linux allows 128 KiB.
+_MAX_OPTIONS = 120 * 1024
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,17 @@ class Planner:
 
     def recipe(self) -> Recipe:
         sources = {local_path(source, self.root): source for source in self.binary.sources}
+        compiles = tuple(self._compile(local, given) for local, given in sources.items())
+        for each in compiles:
+            if sum(len(flag) + 3 for flag in (*each.flags, *each.verbatim_flags)) > _MAX_OPTIONS:
+                raise BuildError(
+                    f"{each.source} has more options than GCC and nvcc take: at most 120 KiB",
+                    fix="use fewer or shorter include folders, and move defines into a header",
+                )
         return Recipe(
             name=self.binary.name,
             output=self.binary.output,
-            compiles=tuple(self._compile(local, given) for local, given in sources.items()),
+            compiles=compiles,
             link=self._link(),
             toolkit=self.choices.toolkit,
             archs=canonical(arch for each in self.choices.targets.values() for arch in each.archs),
@@ -102,11 +110,6 @@ class Planner:
         includes = [*self._include_flags(), *self._system_include_flags()]
         if any(map(nvcc_would_mangle, includes)):
             verbatim, includes = verbatim + includes, []
-        if sum(map(len, (*macros, *includes, *self.binary.nvcc_flags))) > _NVCC_LINE_LIMIT:
-            shell_bait += [each for each in options if _is_plain_folder(each)]
-            moved = [f"{each.name}{each.value}" for each in options if each in shell_bait]
-            verbatim = [*self.binary.macros, *self._include_flags(), *moved]
-            verbatim, macros, includes = verbatim + self._system_include_flags(), [], []
         flags = self._nvcc_flags(
             [*macros, *includes], [o for o in options if o not in shell_bait], targets.flags
         )
@@ -233,10 +236,6 @@ class Planner:
 def _is_mangled_macro(flag: str) -> bool:
     """nvcc passes on balanced quotes in a -D, and nothing else that is special."""
     return nvcc_would_mangle(re.sub(r'"([^"]*)"', r"\1", flag))
-
-
-def _is_plain_folder(option: Option) -> bool:
-    return option.name == "-I" and not nvcc_would_mangle(option.value)
 
 
 def _invites_shell(option: Option) -> bool:

@@ -22,6 +22,7 @@ _SUFFIXES = {0x100000: "a", 0x200000: "f"}
 class Image:
     arch: Arch  # with `ptx` set, this image is PTX and not machine code
     ptx_version: Release | None = None
+    is_empty: bool = False  # known to hold no function, as the stub that nvcc's link adds
 
 
 def read_images(section: bytes) -> list[tuple[Image, ...]]:
@@ -51,7 +52,9 @@ def _entries(section: bytes, at: int, end: int) -> Iterator[Image]:
         if kind == _PTX:
             yield Image(arch.with_ptx(), Release(major, minor))
         elif kind == _MACHINE_CODE:
-            yield Image(arch)
+            start, stop = at + header, at + header + size
+            is_plain = section.startswith(b"\x7fELF", start)  # not compressed
+            yield Image(arch, is_empty=is_plain and section.find(b".text.", start, stop) < 0)
         at += header + size
 
 

@@ -15,6 +15,7 @@ from .job import Job
 _DATA_LINES = re.compile(rb'(?:^"\.quad [^"\n]*\\n"\n)+', re.MULTILINE)
 _DATA_LENGTH = re.compile(rb"(?<=fatbinData\[)\d+")
 _DATA_FILE = "device-code.s"
+_TEMPLATE = "wrapper.template"
 ASSEMBLY = "host.s"
 SHORTENED = "unit.ii"
 
@@ -72,9 +73,11 @@ def compile_host(job: Job, nvcc: NvccSteps, shell: Shell) -> None:
     """Compile to assembly that has a gap where the device code will go."""
     shell.variables.update(nvcc.variables)
     with checks.blame(job, shell):
-        wrapper = wrapper_path(nvcc)
+        wrapper = _wrapper_path(nvcc)
         shell.run([nvcc.fatbinary[0], "-64", f"--embedded-fatbin={wrapper}"])
-        wrapper.write_bytes(_split_wrapper(wrapper.read_bytes(), shell)[0])
+        template = _split_wrapper(wrapper.read_bytes(), shell)[0]
+        for path in (wrapper, Path(job.path(_TEMPLATE))):
+            path.write_bytes(template)
         compiler = [word for word in nvcc.host[:-2] if word != "-c"]
         # Kernel bodies are compiled out of this text, so editing one leaves it as it was.
         text = shell.run([*compiler, "-E", "-w"], capture=True) if job.step_cache else b""
@@ -86,11 +89,10 @@ def compile_host(job: Job, nvcc: NvccSteps, shell: Shell) -> None:
 def assemble(job: Job, nvcc: NvccSteps, shell: Shell) -> None:
     shell.variables.update(nvcc.variables)
     with checks.blame(job, shell):
-        wrapper = wrapper_path(nvcc)
-        compiled_with = wrapper.read_bytes()
+        wrapper = _wrapper_path(nvcc)
         shell.run(nvcc.fatbinary)
         template, data = _split_wrapper(wrapper.read_bytes(), shell)
-        if template != compiled_with:
+        if template != Path(job.path(_TEMPLATE)).read_bytes():
             raise shell.failure("fatbinary wrapped the device code in an unexpected way")
         Path(job.path(_DATA_FILE)).write_bytes(data)
         options = [word for word in nvcc.host[1:] if word.startswith(("-m", "-B", "-g", "-f"))]
@@ -122,7 +124,7 @@ def preprocess(job: Job, argv: Argv, pass_name: str, shell: Shell) -> bool:
     return bool(shortened.removed_names)
 
 
-def wrapper_path(nvcc: NvccSteps) -> Path:
+def _wrapper_path(nvcc: NvccSteps) -> Path:
     flag = next(word for word in nvcc.fatbinary if word.startswith("--embedded-fatbin="))
     return Path(flag.partition("=")[2])
 

@@ -119,14 +119,20 @@ def run_problems(subject: Subject, gpus: Sequence[Gpu]) -> list[BuildError]:
     problems: dict[Gpu, BuildError] = {}
     for gpu in dict.fromkeys(gpus):
         for path, library in subject.libraries.items():
-            faults = [why for images in library.images if (why := _fault(images, gpu))]
+            sources = list(filter(_has_kernels, library.images))
+            faults = [why for images in sources if (why := _fault(images, gpu))]
             if faults:
-                some = f"{len(faults)} of the {len(library.images)} sources of " * (
-                    len(faults) < len(library.images)
+                some = f"{len(faults)} of the {len(sources)} sources of " * (
+                    len(faults) < len(sources)
                 )
                 where = f"{gpu.name} ({gpu.arch}), in {some}{os.path.basename(path)}"
                 problems.setdefault(gpu, _explained(f"{where}: {faults[0]}", REINSTALL))
     return list(problems.values())
+
+
+def _has_kernels(images: Sequence[Image]) -> bool:
+    machine_code = [each for each in images if not each.arch.ptx]
+    return not (machine_code and all(each.is_empty for each in machine_code))
 
 
 def _fault(images: Sequence[Image], gpu: Gpu) -> str | None:

@@ -6,7 +6,8 @@ import enum
 import re
 from dataclasses import dataclass
 
-from .syntax import CHAIN, NAME, flatten, without_attributes
+from .regions import UnreadableError
+from .syntax import CHAIN, MAX_HEAD, NAME, flatten, without_attributes
 
 
 class Kind(enum.Enum):
@@ -103,6 +104,8 @@ def classify(head: str, *, has_braces: bool, scope: tuple[str, ...]) -> Declarat
         )
 
     text = without_attributes(head)
+    if len(text) > MAX_HEAD and len(" ".join(text.split())) > MAX_HEAD:
+        raise UnreadableError(f"a declaration's head has more than {MAX_HEAD} characters")
     # The symbols of `operator<` or `operator()` would pass for brackets.
     plain = _OPERATOR.sub(lambda found: "operator".ljust(len(found[0])), text)
     flat = flatten(plain)

@@ -30,7 +30,7 @@ _LINE_MARKER = re.compile(r'\n# \d+ "([^"\\\n]*(?:\\.[^"\\\n]*)*)"(?=[ \n])')
 # Each branch starts with a fixed character, which lets the engine skip ahead quickly.
 _NOT_CODE = re.compile(
     r"""\n\#[^\n]*
-      | "(?<=R")(?:(?<!\wR")|(?<=[uUL8]R"))([^\s()\\]{0,16})\((?s:.*?)\)\1"
+      | "(?<=R")(?:(?<!\wR")|(?<=[uUL8]R"))([^\s()\\]{0,16})\((?s:.*?)(?:\)\1"|\Z)
       | "[^"\\\n]*(?:\\.[^"\\\n]*)*"
       | '(?:(?<![0-9a-fA-F]')|(?<=u8'))[^'\\\n]*(?:\\.[^'\\\n]*)*'
     """,

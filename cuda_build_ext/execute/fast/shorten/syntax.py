@@ -6,6 +6,7 @@ import re
 
 # Deeper nesting than this makes a file unreadable, and it is then compiled whole.
 MAX_DEPTH = 40
+MAX_HEAD = 30_000  # likewise; the time to read a declaration's head can grow with its square
 
 
 def _nested(opening: str, closing: str) -> str:
