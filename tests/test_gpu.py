@@ -89,3 +89,11 @@ def test_the_samples(tmp_path):
         CUDA_VISIBLE_DEVICES=VISIBLE, TORCH_CUDA_ARCH_LIST=None
     )
     assert " passed" in python("-m", "pytest", "-q", "tests", "-k", "cuda", folder=tmp_path)
+
+
+def test_doctor_runs_its_kernel_and_inspect_agrees_with_the_gpu(tmp_path):
+    assert "compiled and ran" in python("-m", "cuda_build_ext", "doctor", folder=tmp_path)
+    project = Project(tmp_path, tmp_path / "cache").cuda()
+    project.build(CUDA_VISIBLE_DEVICES=VISIBLE, TORCH_CUDA_ARCH_LIST=None)
+    inspect = ["-m", "cuda_build_ext", "inspect", project.library()]
+    assert "runs       yes, on " in python(*inspect, folder=tmp_path)

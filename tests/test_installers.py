@@ -1,5 +1,6 @@
 """Isolated builds through the real pip, build and uv. They fetch build requirements from the index."""
 
+import importlib
 import re
 import shutil
 import sys
@@ -171,3 +172,12 @@ def test_the_sample_as_a_plain_setup_py_with_only_the_pypi_toolkit(
         "setup.py", "build_ext", "--inplace", cwd=sample.root, env=sample.environment(**variables)
     )
     assert [targets_in(each) for each in sample.root.glob("sample_ext/*.so")] == [ALL_TARGETS] * 2
+
+
+def test_the_sample_requires_what_the_backend_beside_it_needs():
+    tomllib = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "tomli")
+    ours, sample = (
+        tomllib.loads((each / "pyproject.toml").read_text())
+        for each in (REPOSITORY, REPOSITORY / "sample_ext")
+    )
+    assert sample["build-system"]["requires"] == ours["project"]["dependencies"]

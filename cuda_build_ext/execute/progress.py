@@ -34,7 +34,7 @@ def state_of(steps: Sequence[Step], jobs: int, started: float, now: float) -> St
     if weight_done >= 1:
         pace = sum(step.result.seconds for step in done if step.result) / weight_done
         needs = {
-            step: max(pace * step.weight - spent.get(step, 0), spent.get(step, 0) / 10)
+            step: max(pace * step.weight - spent.get(step, 0), spent.get(step, 0) / 3)
             for step in steps
             if not step.result
         }
