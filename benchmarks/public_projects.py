@@ -23,7 +23,6 @@ from public_checks import CHECKS
 
 TOOL = [sys.executable, "-m", "cuda_build_ext"]
 PIP = [sys.executable, "-m", "pip"]
-_FROM_SOURCE = ["--no-deps", "--no-build-isolation", "--no-cache-dir"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,10 @@ class Project:
     module: str  # importing it loads the CUDA code
     variables: dict[str, str] = field(default_factory=dict)
     is_jit: bool = False
+
+    @property
+    def pip_options(self) -> list[str]:
+        return ["--no-deps", "--no-cache-dir", *["--no-build-isolation"] * (not self.is_jit)]
 
 
 PROJECTS = {
@@ -57,7 +60,7 @@ def download(name: str, folder: Path) -> Path:
     if not list(folder.glob(pattern)):  # pip runs setup.py even for this
         wanted = ["--no-binary", name, f"{name}=={project.version}", "--dest", str(folder)]
         subprocess.run(
-            [*TOOL, "run", "--", *PIP, "download", *_FROM_SOURCE, *wanted],
+            [*TOOL, "run", "--", *PIP, "download", *project.pip_options, *wanted],
             check=True,
             stdout=sys.stderr,
         )
@@ -95,7 +98,7 @@ def attempt(name: str, way: str, options: argparse.Namespace) -> dict[str, objec
             *under,
             *PIP,
             "install",
-            *_FROM_SOURCE,
+            *project.pip_options,
             "--target",
             str(top / "site"),
             str(sdist),

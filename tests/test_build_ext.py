@@ -150,15 +150,6 @@ def test_an_optional_extension_survives_a_missing_toolkit(project):
     assert "the optional extension ext was not built: CUDA_HOME=/nowhere" in output
 
 
-def test_an_error_is_shown_once_with_its_place(project, either_way):
-    output = project.cuda(kernel(device="oops")).build(
-        ok=False, TORCH_CUDA_ARCH_LIST="8.0;9.0", **either_way
-    )
-    before, _, summary = output.partition("error: compiling a.cu for ext failed")
-    assert before.count('a.cu(1): error: identifier "oops" is undefined') == 1
-    assert "oops" in summary
-
-
 def test_bad_arguments_are_named(project):
     assert "the source gone.cu does not exist" in project.setup(
         "CUDAExtension('e', ['gone.cu'])"

@@ -67,7 +67,8 @@ def test_the_samples_build_and_pass(
 
     sample = shutil.copytree(REPOSITORY / "sample_ext", tmp_path / "sample")
     output = run(
-        [venv, "-m", "pip", "install", "-v", "--no-build-isolation", sample], env=environment
+        [venv, "-m", "pip", "install", "-v", "--no-build-isolation", "--no-deps", sample],
+        env=environment,
     )
     chosen = [
         line.strip()

@@ -121,6 +121,9 @@ def test_steps_that_outgrow_the_memory_are_slowed_down_before_any_is_killed(proj
 @pytest.mark.slow
 def test_six_targets_of_the_samples_within_6_gb(project):
     shutil.copytree(REPOSITORY / "sample_ext", project.root, dirs_exist_ok=True)
+    # With 64 CPUs in sight, memory alone sets the number of jobs.
+    many_cpus = "import os\nos.sched_getaffinity = lambda process: range(64)\n"
+    project.write("setup.py", many_cpus + (project.root / "setup.py").read_text())
     output, used = build_within(
         6 * 10**9, project, TORCH_CUDA_ARCH_LIST="7.5;8.0;8.6;9.0;10.0;12.0"
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from functools import partial
 from typing import IO
 
 from ..values.report import Reporter, write_message
@@ -15,8 +14,9 @@ def reporter_for(
 ) -> Reporter:
     target = stream or sys.stderr
     is_terminal = not quiet and getattr(target, "isatty", bool)()
+    lead = "\r" if stream and is_terminal else ""  # over the spinner that pip draws meanwhile
     return Reporter(
-        partial(write_message, stream=stream),
+        lambda text: write_message(lead + text, stream),
         verbose=settings.verbose,
         quiet=quiet,
         tools=tools,

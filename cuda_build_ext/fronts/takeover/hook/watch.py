@@ -64,6 +64,7 @@ def install(settings: str, folder: str) -> None:
         stand_ins.install(module)
 
     actions: dict[str, Callable[[ModuleType], None]] = {
+        "torch.utils": _hush_torchs_guess,
         "torch.utils.cpp_extension": take_over,
         "subprocess": lambda module: _follow_children(module, folder),
     }
@@ -72,6 +73,14 @@ def install(settings: str, folder: str) -> None:
         actions[name](sys.modules[name])
     _import_torch_when_needed()
     _explain_errors(lend)
+
+
+def _hush_torchs_guess(_: ModuleType) -> None:
+    """Its builder announces a CUDA_HOME that we are about to replace."""
+    import logging
+
+    logger = logging.getLogger("torch.utils.cpp_extension")
+    logger.addFilter(lambda record: "using CUDA_HOME=" not in str(record.msg))
 
 
 def _follow_children(subprocess: Any, folder: str) -> None:
