@@ -39,14 +39,13 @@ def test_a_healthy_machine(doctor, tmp_path):
 
 
 def test_with_no_torch_and_no_nvcc(tmp_path):
-    import ninja, packaging, platformdirs, psutil  # noqa: E401, I001
+    import ninja, packaging, psutil  # noqa: E401, I001
 
     (site := tmp_path / "site").mkdir()
     (site / "cuda_build_ext").symlink_to(REPOSITORY / "cuda_build_ext")
     for package in (
         ninja,
         packaging,
-        platformdirs,
         psutil,
         *filter(None, [sys.modules.get("tomli")]),
     ):

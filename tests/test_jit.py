@@ -371,7 +371,7 @@ def test_the_tensorflow_example(tmp_path):
     if python is None:
         python = tmp_path / "venv/bin/python"
         run([sys.executable, "-m", "venv", tmp_path / "venv"])
-        run([python, "-m", "pip", "install", "tensorflow", "ninja", "platformdirs", "psutil"])
+        run([python, "-m", "pip", "install", "tensorflow", "ninja", "psutil"])
     project = Project(tmp_path / "op", tmp_path / "cache")
     shutil.copytree(REPOSITORY / "sample_ext/tensorflow", project.root, dirs_exist_ok=True)
     code = (

@@ -1,6 +1,7 @@
 """Launchers, with real sccache, Redis and ccache."""
 
 import os
+import re
 import shutil
 import signal
 
@@ -41,7 +42,7 @@ def test_another_user_in_another_folder_misses_nothing(mixed, servers, tmp_path)
     first = servers.client("first", SCCACHE_REDIS_ENDPOINT=url)
     mixed.build(**first.variables, **targets)
     steps = first.count("cache_misses")
-    assert steps == 6  # cicc and ptxas for each target, and two host compiles
+    assert steps == 7  # cudafe++, cicc and ptxas for each target, and two host compiles
     other = mixed.copy_to(tmp_path / "elsewhere/checkout")
     other.cache = tmp_path / "empty"
     second = servers.client("second", SCCACHE_REDIS_ENDPOINT=url)
@@ -54,6 +55,18 @@ def test_another_user_in_another_folder_misses_nothing(mixed, servers, tmp_path)
     other.write("csrc/value.h", "#define VALUE 5\n")
     other.build(**second.variables, **targets)
     assert other.value() == 5
+
+
+def test_file_local_kernels_of_two_sources_with_the_same_text_stay_apart(project, servers):
+    for folder in "ab":
+        project.write(
+            f"{folder}/x.cu", "namespace { __global__ void k() {} }\nstatic auto keep = k;\n"
+        )
+    project.setup("CUDAExtension('ext', ['a/x.cu', 'b/x.cu'])").build(
+        **servers.client("user").variables
+    )
+    names = re.findall(rb"_GLOBAL__N__\w+?_x_cu_\w{8}", section(project.library(), ".rodata"))
+    assert len(set(names)) == 2
 
 
 def test_line_information_names_this_checkout(project, servers, tmp_path):
@@ -81,7 +94,7 @@ def test_a_cluster_runs_the_steps_and_its_death_costs_one_warning(mixed, servers
     output = mixed.build(**client.variables, MAX_JOBS=None)
     assert f"and {os.cpu_count()} on the cluster" in output
     assert "warning" not in output
-    assert (client.count("dist_compiles"), client.count("dist_errors")) == (4, 0)
+    assert (client.count("dist_compiles"), client.count("dist_errors")) == (5, 0)
     assert mixed.value() == 4
 
     mixed.write("csrc/value.h", "#define VALUE 6\n")

@@ -7,8 +7,9 @@ from projects import kernel, run, targets_in, toolkit
 
 from cuda_build_ext import BuildError, find_toolkit, parse_nvcc_version
 from cuda_build_ext.choose.toolkit import choose_toolkit
-from cuda_build_ext.probe import toolkits
+from cuda_build_ext.probe import toolkits, torch_install
 from cuda_build_ext.probe.environment import read_environment
+from cuda_build_ext.values.environment import Environment
 from cuda_build_ext.values.facts import Unusable
 from cuda_build_ext.values.release import Release
 from cuda_build_ext.values.settings import Settings
@@ -148,3 +149,19 @@ def test_metadata_needs_no_torch_and_a_build_says_that_it_does(project):
 def test_a_project_states_its_minimum_cuda(project):
     project.cuda().write("pyproject.toml", '[tool.cuda-build-ext]\nmin-cuda = "99.1"\n')
     assert "needs CUDA 99.1 or newer" in project.build(ok=False)
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "standard"),
+    [
+        ("utils/cpp_extension.py", "'-std=c++20' for SYCL, '-std=c++17', '-std=c++17'", 17),
+        ("utils/cpp_extension.py", "['-std=c++20']", 20),
+        ("share/cmake/Torch/TorchConfig.cmake", "PROPERTY CXX_STANDARD 20)", 20),
+        ("share/cmake/Torch/TorchConfig.cmake", "INTERFACE cxx_std_20)", 20),
+    ],
+)
+def test_torchs_cxx_standard(file, text, standard, tmp_path):
+    folder = fakes.fake_torch(tmp_path) / "torch"
+    (folder / file).parent.mkdir(parents=True)
+    (folder / file).write_text(text)
+    assert torch_install.read(folder, Environment({})).cxx_standard == standard

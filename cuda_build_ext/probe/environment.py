@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import platformdirs
-
 from ..values.environment import Environment
 from ..values.errors import SettingError
 from ..values.settings import VARIABLE_PREFIX, Settings
@@ -59,10 +57,16 @@ def read_settings(
         name: value for name in key_names(Settings) if (value := environment.get(_variable(name)))
     }
     settings = settings.updated(variables, _variable)
-    folder = settings.cache_dir or platformdirs.user_cache_dir("cuda-build-ext", appauthor=False)
+    folder = settings.cache_dir or _users_cache(environment)
     folder = os.path.join(project or "", os.path.expanduser(folder))
     timeline = settings.timeline and os.path.abspath(os.path.expanduser(settings.timeline))
     return replace(settings, cache_dir=os.path.abspath(folder), timeline=timeline)
+
+
+def _users_cache(environment: Environment) -> str:
+    """Only Linux has a cache, and a library for this would take a tenth of a warm JIT load."""
+    named = environment.get("XDG_CACHE_HOME") or ""
+    return os.path.join(named if os.path.isabs(named) else "~/.cache", "cuda-build-ext")
 
 
 def _variable(setting: str) -> str:

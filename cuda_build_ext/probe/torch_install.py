@@ -71,9 +71,6 @@ def read(folder: Path, environment: Environment, memory: str | None = None) -> F
         raise BuildError(f"{folder / 'version.py'} names no version", fix="reinstall torch")
     cuda = Release.parse(about["cuda"]) if about.get("cuda") else None
     builder = _text(folder / "utils/cpp_extension.py")
-    standard = re.search(
-        r"CXX_STANDARD (\d+)", _text(folder / "share/cmake/Torch/TorchConfig.cmake")
-    )
     oldest_python = re.search(r'^min_supported_cpython = "(\w+)"', builder, re.MULTILINE)
     wheels = _nvidia_wheels(folder, cuda)
     return Framework(
@@ -81,7 +78,7 @@ def read(folder: Path, environment: Environment, memory: str | None = None) -> F
         version=about["__version__"],
         root=str(folder),
         cuda=cuda,
-        cxx_standard=int(standard[1]) if standard else 17,
+        cxx_standard=_cxx_standard(folder, builder),
         include_dirs=include_dirs(folder),
         library_dirs=(str(folder / "lib"),),
         defines=_abi_defines(folder, builder, environment, memory),
@@ -103,6 +100,15 @@ def _text(path: Path) -> str:
         return path.read_text(encoding="utf-8", errors="replace")
     except OSError:
         return ""
+
+
+def _cxx_standard(folder: Path, builder: str) -> int:
+    """What its own builder passes most often. Its CMake file spells this in several ways."""
+    cmake = _text(folder / "share/cmake/Torch/TorchConfig.cmake")
+    named = re.findall(r"-std=c\+\+(\d\d)\b", builder) or re.findall(
+        r"(?:CXX_STANDARD |cxx_std_)(\d\d)", cmake
+    )
+    return int(max(named, key=named.count, default=17))
 
 
 def _built_for(folder: Path) -> tuple[Arch, ...]:

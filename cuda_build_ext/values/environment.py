@@ -23,7 +23,7 @@ _WITHHELD = """
 RUN_VARIABLE = "CUDA_BUILD_EXT_RUN"  # from `cuda-build-ext run` to the processes under it
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)  # a traceback must not show secrets
 class Environment:
     variables: Mapping[str, str]
 

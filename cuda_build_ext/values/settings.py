@@ -11,7 +11,7 @@ from .tables import ARCHS, RELEASE, SECONDS, SIZE, SWITCH, TEXT, key, read_table
 VARIABLE_PREFIX = "CUDA_BUILD_EXT_"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)  # each costs a warm JIT load half a millisecond
 class Settings:
     archs: str | None = key(None, ARCHS, "GPU targets. `TORCH_CUDA_ARCH_LIST` sets this too.")
     force_archs: str | None = key(

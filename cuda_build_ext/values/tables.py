@@ -10,8 +10,8 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import field, fields
+from typing import Any, NamedTuple
 
 from .arch import ArchList
 from .errors import SettingError
@@ -22,8 +22,7 @@ class TypedNumber(str):
     """A TOML float as it was typed: as a number, 3.10 would be 3.1."""
 
 
-@dataclass(frozen=True)
-class Kind:
+class Kind(NamedTuple):
     label: str
     schema: Mapping[str, object]
     parse: Callable[[object], object]

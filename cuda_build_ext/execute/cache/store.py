@@ -13,9 +13,8 @@ import shutil
 import time
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 FORMAT = "v1"
 _MAGIC = b"cbe1"
@@ -29,15 +28,13 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     path: Path
     about: Any
     payload: bytes
 
 
-@dataclass(frozen=True)
-class Usage:
+class Usage(NamedTuple):
     entries: int
     size: int
 

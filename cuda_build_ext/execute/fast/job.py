@@ -69,14 +69,19 @@ class Job:
         return self.launcher is not None and self.launcher.kind == "sccache"
 
     def _run(self, shell: Shell, argv: Sequence[str], device_input: str) -> None:
-        if not (self.launcher and self.shares_device_steps and device_input):
+        if self.shares_device_steps and device_input:
+            self.launch_tool(shell, argv, device_input)
+        else:
             shell.run(argv)
-            return
-        # sccache takes the third word from the end for the input, wherever nvcc put it.
-        at = argv.index("-o")
+
+    def launch_tool(self, shell: Shell, argv: Sequence[str], input_file: str) -> None:
+        """Run cudafe++, cicc or ptxas through sccache."""
+        assert self.launcher is not None
+        # sccache finds the input by its distance from the end, wherever nvcc put it.
+        at = argv.index("-o") if "-o" in argv else len(argv)
         program = shutil.which(argv[0], path=shell.variables["PATH"]) or argv[0]
-        options = [word for word in (*argv[1:at], *argv[at + 2 :]) if word != device_input]
-        words = [os.path.realpath(program), *options, device_input, *argv[at : at + 2]]
+        options = [word for word in (*argv[1:at], *argv[at + 2 :]) if word != input_file]
+        words = [os.path.realpath(program), *options, input_file, *argv[at : at + 2]]
         folder = shell.root  # cicc's debug information records where it ran
         if not (self.has_debug_info and "--orig_src_path_name" in words):
             folder = self.folder

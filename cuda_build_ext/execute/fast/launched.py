@@ -8,7 +8,7 @@ from .. import launch
 from ..steps import Shell
 from . import checks
 from .actions import SHORTENED, preprocess
-from .dry_run import NvccSteps
+from .dry_run import NvccSteps, value_after
 from .job import Job
 
 
@@ -16,6 +16,20 @@ def prepare_cxx(job: Job, command: Sequence[str], shell: Shell) -> None:
     *compiler, _, source = command
     with checks.blame(job, shell):
         preprocess(job, (*compiler, "-E", source, "-o", job.path(SHORTENED)), "host", shell)
+
+
+def prepare_front_end(job: Job, nvcc: NvccSteps, shell: Shell) -> None:
+    shell.variables.update(nvcc.variables)
+    with checks.blame(job, shell):
+        preprocess(job, nvcc.preprocess, "host", shell)
+        job.make_portable(value_after(nvcc.preprocess, "-o"))
+
+
+def front_end(job: Job, nvcc: NvccSteps, shell: Shell) -> None:
+    """It writes the module id, as under nvcc: sccache sends no such file to a build server."""
+    shell.variables.update(nvcc.variables)
+    with checks.blame(job, shell):
+        job.launch_tool(shell, nvcc.cudafe, value_after(nvcc.preprocess, "-o"))
 
 
 def host_compiler(nvcc: NvccSteps) -> list[str]:

@@ -107,8 +107,15 @@ def _cuda_route(
     else:
         Path(module_id).write_text(_module_id(binary, job.source))
 
-    front_end = _step(job, "front end", partial(actions.host_front_end, job, nvcc), *first)
-    passes = [_device_steps(job, nvcc, n, first) for n in range(len(nvcc.device_passes))]
+    if job.shares_device_steps:
+        action = partial(launched.prepare_front_end, job, nvcc)
+        first = (_step(job, "shorten", action, weight=0.4),)
+        action = partial(launched.front_end, job, nvcc)
+        front_end = _step(job, "front end", action, *first, weight=0.6, is_remote=True)
+    else:
+        front_end = _step(job, "front end", partial(actions.host_front_end, job, nvcc), *first)
+    has_module_id = (front_end,) if job.shares_device_steps else first
+    passes = [_device_steps(job, nvcc, n, has_module_id) for n in range(len(nvcc.device_passes))]
     # The host code includes the launch stubs that one of the device passes writes.
     stub = os.path.join(job.folder, value_after(nvcc.cudafe, "--stub_file_name"))
     stubs = [value_after(each.cicc, "--stub_file_name") for each in nvcc.device_passes]
@@ -144,9 +151,9 @@ def _device_steps(
     name = value_after(device.cicc, "-arch")
     if is_remote:
         action = partial(actions.prepare_device_text, job, nvcc, number)
-        to_ptx = [_step(job, f"shorten {name}", action, *after, weight=0.4)]
+        to_ptx = [_step(job, f"shorten {name}", action, weight=0.4)]
         action = partial(actions.compile_device_text, job, nvcc, number)
-        to_ptx.append(_step(job, name, action, *to_ptx, weight=0.6, is_remote=True))
+        to_ptx.append(_step(job, name, action, *to_ptx, *after, weight=0.6, is_remote=True))
     else:
         to_ptx = [_step(job, name, partial(actions.make_ptx, job, nvcc, number), *after)]
     to_cubins = []

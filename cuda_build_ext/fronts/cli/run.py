@@ -26,7 +26,7 @@ from ..takeover import relay
 
 _HOOK = Path(relay.__file__).with_name("hook")
 # The command may use another Python than ours, or an isolated environment.
-_LENT = "cuda_build_ext ninja packaging platformdirs psutil rich markdown_it mdurl pygments tomli"
+_LENT = "cuda_build_ext ninja packaging psutil rich markdown_it mdurl pygments tomli"
 
 
 def add_to(subcommands: Any) -> None:
