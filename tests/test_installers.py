@@ -1,5 +1,6 @@
 """Isolated builds through the real pip, build and uv. They fetch build requirements from the index."""
 
+import fcntl
 import importlib
 import re
 import shutil
@@ -50,7 +51,7 @@ def install(tool, venv, project, **variables):
     if tool == "uv":
         command = [*UV, "pip", "install", "-v", "--no-deps", "--python", venv.python, "."]
         return run(command, cwd=project.root, env={**environment, "UV_NATIVE_TLS": "1"})
-    venv.link("build", "pyproject_hooks", "packaging", "tomli*")
+    venv.run("-m", "pip", "install", "build")
     output = venv.run("-m", "build", cwd=project.root, env=environment)
     pip(venv, project, *project.root.glob("dist/*.whl"))
     return output
@@ -112,28 +113,33 @@ def sample_copy(folder, cache):
     return Project(folder, cache)
 
 
+@pytest.fixture
+def sample_venv(shared_cache):
+    """Always in one place, so that the cache serves all but the first of these tests."""
+    with shared_cache.with_name("sample-venv.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield Venv(shared_cache.with_name("sample-venv"))
+
+
 def check_sample(venv, project):
-    venv.link("*pytest*", "py.py", "pluggy*", "iniconfig*", "pygments*", "exceptiongroup*")
-    if not (venv.site / "packaging").exists():
-        venv.link("packaging", "tomli*")
+    venv.run("-m", "pip", "install", "pytest")
     assert " passed" in venv.run("-m", "pytest", "-q", project.root / "tests")
     folder = Path(venv.run("-c", "import sample_ext; print(sample_ext.__path__[0])").strip())
     libraries = list(folder.glob("*.so"))
     assert [targets_in(each) for each in libraries] == [ALL_TARGETS] * 2
 
 
-def test_the_sample_with_no_variable_set(tmp_path, shared_cache):
+def test_the_sample_in_place(tmp_path, shared_cache):
     sample = sample_copy(repository_copy(tmp_path / "repository") / "sample_ext", shared_cache)
-    output = sample.build(TORCH_CUDA_ARCH_LIST=None)
-    assert not re.search("the plain way|not shortened|no fast path", output)
-    assert [targets_in(each) for each in sample.root.glob("sample_ext/*.so")] == [ALL_TARGETS] * 2
+    assert not re.search("the plain way|not shortened|no fast path", sample.build())
+    assert [targets_in(each) for each in sample.root.glob("sample_ext/*.so")] == [{"sm_80"}] * 2
     assert " passed" in run([sys.executable, "-m", "pytest", "-q", "tests"], cwd=sample.root)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tool", ["pip23", "pip", "pip-e", "build", "uv"])
-def test_the_sample_through_each_installer(tool, tmp_path, shared_cache):
-    venv = Venv(shared_cache.with_name("sample-venv"))
+def test_the_sample_through_each_installer(tool, sample_venv, tmp_path, shared_cache):
+    venv = sample_venv
     sample = sample_copy(repository_copy(tmp_path / "repository") / "sample_ext", shared_cache)
     install(tool, venv, sample, TORCH_CUDA_ARCH_LIST=None)
     check_sample(venv, sample)
@@ -142,9 +148,9 @@ def test_the_sample_through_each_installer(tool, tmp_path, shared_cache):
 @pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_sample_as_a_plain_setup_py_with_only_the_pypi_toolkit(
-    origin, tmp_path, shared_cache, repository, our_wheel
+    origin, sample_venv, tmp_path, shared_cache, repository, our_wheel
 ):
-    venv = Venv(shared_cache.with_name("sample-venv"))
+    venv = sample_venv
     ours = our_wheel if origin == "wheel" else f"git+file://localhost{repository}"
     venv.run("-m", "pip", "install", ours)
     toolkit = tmp_path / "toolkit"
