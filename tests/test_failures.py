@@ -112,3 +112,11 @@ def test_warnings_and_quoted_source_are_not_taken_for_the_error():
         "      | ^",
         "In file included from a.cpp:7:",
     ]
+
+
+def test_an_error_inside_a_headers_macro_names_the_line_that_used_it(project):
+    project.write("h.h", "#define INNER(x) int* p = 1.5 + x;\n#define OUTER(x) INNER(x)\n")
+    output = project.cpp('#include "h.h"\n\nOUTER(1)\n').build(
+        ok=False, CUDA_BUILD_EXT_VERBOSE=None
+    )
+    assert re.search(r"(?s)h\.h:1:\d+: error: .*\n  a\.cpp:3:1: note: in expansion", output)

@@ -10,7 +10,7 @@ import signal
 
 import fakes
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from projects import kernel, run, section, toolkit
 
@@ -175,6 +175,7 @@ def test_a_depfile_gives_back_the_paths_that_gcc_would_write(paths):
     ),
     st.booleans(),
 )
+@example("int f([[a)]];", False)
 def test_the_source_scanner(header, for_device):
     text = (IN_TORCH + header + IN_USERS_FILE).encode(errors="replace").decode("latin-1")
     with survives(UnreadableError):

@@ -47,7 +47,7 @@ def test_the_workflow_passes_actionlint(tmp_path):
 
 @pytest.mark.slow
 def test_clangd_reads_the_compile_commands(tmp_path, shared_cache):
-    assert shutil.which("clangd"), "conda install -c conda-forge clang-tools"
+    assert shutil.which("clangd"), "conda install -c conda-forge clang-tools clang"
     init(tmp_path / "demo")
     project = Demo(tmp_path / "demo", shared_cache)
     project.wheel({"compile-commands": "true"})

@@ -202,3 +202,10 @@ def test_an_uncaught_error_is_explained():
     assert "Traceback" in output
     assert "cause: the targets that it was built for don't cover this GPU" in output
     assert "about that error" not in python("raise RuntimeError('mine')", ok=False)
+
+
+def test_the_hook_reaches_an_isolated_build_and_says_why_torch_is_missing(project, tmp_path):
+    project.write("setup.py", "import torch")
+    install = ["pip", "install", "--use-pep517", "--target", tmp_path / "site", "."]
+    output = run([*RUN, "--", sys.executable, "-m", *install], ok=False, cwd=project.root)
+    assert "fix:  add --no-build-isolation" in output

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import shlex
@@ -32,16 +33,15 @@ def first_error(output: str) -> list[str]:
     start = next((at for at, line in enumerate(lines) if _is_error(line)), None)
     if start is None:
         return [_cut(line) for line in lines if line.strip()][-_MAX_LINES:]
-    block = [lines[start]]
-    for line in lines[start + 1 : start + _MAX_LINES]:
-        if not _CONTINUES.match(line) or _is_error(line):
-            break
-        block.append(line)
-    # When the error lies in a header, this is the line of the user's that led there.
-    origin = [
-        line.strip() for line in lines[max(0, start - 50) : start] if _LEADS_HERE.search(line)
-    ]
-    return [_cut(line) for line in (*block, *origin[-1:])]
+    following = itertools.takewhile(
+        lambda line: _CONTINUES.match(line) and not _is_error(line), lines[start + 1 :]
+    )
+    block = [lines[start], *following]
+    # When the error lies in a header, the last of these is the user's line that led there.
+    expansions = [line for line in block if "note: in expansion of macro" in line]
+    origins = expansions or [*filter(_LEADS_HERE.search, lines[max(0, start - 50) : start])]
+    shown = block[: block.index(expansions[0])] if expansions else block
+    return [_cut(line) for line in (*shown[:_MAX_LINES], *map(str.strip, origins[-1:]))]
 
 
 def has_error(output: str) -> bool:

@@ -191,6 +191,8 @@ def _read_declarator(found: Declaration, text: str, flat: str) -> None:
     found.names, found.qualifiers = (named[2],), _qualifiers(named[1])
     if "template" in words:  # an explicit instantiation
         return
+    if is_function and ")" not in rest:
+        raise UnreadableError("a parameter list is never closed")
     if is_function:
         found.subject = text[len(before) : len(before) + rest.index(")") + 1]
         _read_function(found, words, rest, text[: len(before)])
