@@ -34,7 +34,8 @@ def test_the_samples_build_and_pass(
 ):
     venv = tmp_path / "venv/bin/python"
     run([UV, "venv", "--seed", "--python", python, tmp_path / "venv"])
-    package = f"{repository_copy(tmp_path / 'repository')}{'[cuda]' * (toolkit == 'PyPI')}"
+    package = repository_copy(tmp_path / "repository")
+    wheels = ["cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]"] * (toolkit == "PyPI")  # torch pins it
     run(
         [
             UV,
@@ -48,6 +49,7 @@ def test_the_samples_build_and_pass(
             setuptools,
             "numpy",
             "pytest",
+            *wheels,
         ]
     )
 
