@@ -265,7 +265,7 @@ def test_a_build_keeps_the_cache_within_its_size(project):
     assert sum(sizes) <= 10 * 1024
 
 
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_random_edits_give_what_a_clean_build_gives(seed, project, tmp_path):
     chance = random.Random(seed)
     state = {"host": 0, "device": 0, "flag": 0}

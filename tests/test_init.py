@@ -21,6 +21,7 @@ def init(*arguments, ok=True):
     return run([sys.executable, "-m", "cuda_build_ext", "init", "--from", URL, *arguments], ok=ok)
 
 
+@pytest.mark.slow
 def test_the_new_project_builds_and_passes_its_test(tmp_path, shared_cache):
     init(tmp_path / "My-Kernels")
     project = Demo(tmp_path / "My-Kernels", shared_cache)

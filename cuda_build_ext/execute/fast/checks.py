@@ -54,9 +54,11 @@ def blame(job: Job, shell: Shell) -> Iterator[None]:
     try:
         yield
     except StepFailedError:
-        shell.result.output = job.with_real_paths(shell.result.output)
-        shell.result.is_doubtful = not _is_users_error(job, _COLOUR.sub("", shell.result.output))
+        output = job.with_real_paths(_COLOUR.sub("", shell.result.output))
+        shell.result.is_doubtful = not _is_users_error(job, output)
         raise
+    finally:
+        shell.result.output = job.with_real_paths(shell.result.output)
 
 
 def _is_users_error(job: Job, output: str) -> bool:
