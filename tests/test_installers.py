@@ -57,7 +57,10 @@ def install(tool, venv, project, **variables):
     return output
 
 
-@pytest.mark.parametrize("tool", ["pip23", "pip", "build", "uv"])
+@pytest.mark.parametrize(
+    "tool",
+    ["pip", "uv", *(pytest.param(each, marks=pytest.mark.slow) for each in ("pip23", "build"))],
+)
 def test_an_isolated_build_uses_the_torch_being_installed_beside(tool, venv, demo):
     output = install(tool, venv, demo)
     assert f"using the torch in {venv.site}" in output
@@ -65,6 +68,7 @@ def test_an_isolated_build_uses_the_torch_being_installed_beside(tool, venv, dem
     assert venv.value() == 1
 
 
+@pytest.mark.slow
 def test_an_editable_install_recompiles_only_what_changed_and_a_failure_changes_nothing(venv, demo):
     demo.write("csrc/other.cu", "__global__ void other() {}")
     assert "2 compiled" in install("pip-e", venv, demo)
@@ -79,6 +83,7 @@ def test_an_editable_install_recompiles_only_what_changed_and_a_failure_changes_
     assert venv.value() == 2
 
 
+@pytest.mark.slow
 def test_with_no_torch_metadata_and_sdists_work_and_a_wheel_says_the_fix(demo, tmp_path, venv):
     bare = Venv(tmp_path / "bare", with_torch=False)
     bare.link("build", "pyproject_hooks", "packaging", "tomli*")

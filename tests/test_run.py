@@ -82,6 +82,7 @@ def test_jit_in_a_grandchild_with_its_own_pythonpath_and_a_forced_target(project
     assert (value, targets_in(library)) == ("5", {"sm_86"})
 
 
+@pytest.mark.slow
 def test_a_python_that_lacks_this_package_and_an_extension_imported_before_torch(project, tmp_path):
     venv = Venv(tmp_path / "venv")
     venv.run("-m", "pip", "install", "setuptools>=70.1", "filelock")
