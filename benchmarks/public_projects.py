@@ -23,6 +23,7 @@ from public_checks import CHECKS
 
 TOOL = [sys.executable, "-m", "cuda_build_ext"]
 PIP = [sys.executable, "-m", "pip"]
+WAYS = ("torch", "helped", "ours")  # "helped" is torch's builder with two variables set
 
 
 @dataclass(frozen=True)
@@ -168,9 +169,7 @@ def check_on_gpu(name: str, sdist: Path, variables: dict[str, str], log: Path) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--projects", nargs="+", choices=PROJECTS, default=list(PROJECTS))
-    parser.add_argument(
-        "--builders", nargs="+", choices=("torch", "ours"), default=["torch", "ours"]
-    )
+    parser.add_argument("--builders", nargs="+", choices=WAYS, default=WAYS)
     parser.add_argument("--arch", default="9.0")
     parser.add_argument("--limit", type=float, default=900, help="seconds for one build")
     parser.add_argument("--downloads", type=Path, default=Path("build/downloads"))
@@ -179,12 +178,8 @@ def main() -> None:
     print("| Project | torch's builder | With two variables set | Under `run` |\n|---|---|---|---|")
     for name in options.projects:
         rows = {way: attempt(name, way, options) for way in options.builders}
-        unaided = str(rows.get("torch", {}).get("result"))
-        if "IndexError" in unaided or unaided == "no CUDA code":
-            rows["helped"] = attempt(name, "helped", options)
         cells = (
-            "{result} ({seconds:.0f} s)".format(**rows[way]) if way in rows else ""
-            for way in ("torch", "helped", "ours")
+            "{result} ({seconds:.0f} s)".format(**rows[way]) if way in rows else "" for way in WAYS
         )
         print(f"| {name} {PROJECTS[name].version} | {' | '.join(cells)} |", flush=True)
 
