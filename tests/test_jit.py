@@ -222,6 +222,30 @@ def test_one_name_with_different_sources_at_once_while_pruning(locks, script):
     )
 
 
+def test_a_library_that_is_pruned_and_put_back_while_it_loads(script):
+    script.run(
+        """
+        import importlib.util, pathlib
+        create = importlib.util.module_from_spec
+        def while_it_is_away(spec):
+            if spec.name != "m":
+                return create(spec)
+            importlib.util.module_from_spec = create
+            library = pathlib.Path(spec.origin)
+            content = library.read_bytes()
+            library.unlink()
+            try:
+                return create(spec)
+            finally:
+                library.write_bytes(content)
+        importlib.util.module_from_spec = while_it_is_away
+        text = MODULE % {"top": "", "value": 7}
+        assert load_inline("m", text, no_implicit_headers=True).value == 7
+        assert importlib.util.module_from_spec is create
+        """
+    )
+
+
 def test_two_projects_and_two_torches_with_one_name_stay_cached(script, tmp_path):
     for number in (1, 2):
         script.write(f"{number}/a.cpp", module(number))

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeVar
 
 from ... import __version__
 from ...execute.cache.store import Store, digest_of
@@ -93,16 +93,33 @@ def fulfil(order: Order, open_library: Callable[[Path], Loaded]) -> Loaded:
         from .building import build_once
 
         library = build_once(order, shelf, find, environment, settings, reporter)
-    try:
-        return opened(library)
-    except Exception:
-        if library.exists():
-            raise
+    if (held := _hold(library)) is not None:
+        with held:
+            try:
+                return opened(library)
+            except Exception:
+                if _is_still_at(library, held):
+                    raise
     # It was pruned just now. Make it again where nobody prunes.
     from .building import build_once
 
     private = Shelf(Store(places.private_folder()), key)
     return opened(build_once(order, private, lambda: None, environment, settings, reporter))
+
+
+def _hold(library: Path) -> BinaryIO | None:
+    try:
+        return library.open("rb")
+    except FileNotFoundError:
+        return None
+
+
+def _is_still_at(library: Path, held: BinaryIO) -> bool:
+    """That the path exists isn't enough: another process may have put it back after a prune."""
+    try:
+        return os.path.samestat(library.stat(), os.fstat(held.fileno()))
+    except OSError:
+        return False
 
 
 def _safe_places(
