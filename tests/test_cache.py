@@ -265,14 +265,14 @@ def test_a_build_keeps_the_cache_within_its_size(project):
     assert sum(sizes) <= 10 * 1024
 
 
-@pytest.mark.parametrize("seed", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_random_edits_give_what_a_clean_build_gives(seed, project, tmp_path):
+@pytest.mark.parametrize(("seed", "edits"), [(1, 4), pytest.param(2, 16, marks=pytest.mark.slow)])
+def test_random_edits_give_what_a_clean_build_gives(seed, edits, project, tmp_path):
     chance = random.Random(seed)
     state = {"host": 0, "device": 0, "flag": 0}
     project.write("last/h.h", "#define H 0\n")
     project.write("last/d.h", "#define D 0\n")
     project.write("b.cpp", '#include "h.h"\n' + function("H + F", "other"))
-    for _ in range(8):
+    for _ in range(edits):
         number = chance.randrange(3)  # few values, so that earlier states come back
         name = chance.choice("hd")
         edit = chance.choice(["header", "shadow", "shadow", "unshadow", *state])

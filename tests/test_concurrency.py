@@ -20,9 +20,10 @@ def wait_for(condition, seconds=60):
         time.sleep(0.05)
 
 
-def test_eight_builds_in_one_tree(project):
+@pytest.mark.parametrize("builds", [3, pytest.param(8, marks=pytest.mark.slow)])
+def test_builds_at_once_in_one_tree(builds, project):
     project.cuda()
-    for process in [project.start() for _ in range(8)]:
+    for process in [project.start() for _ in range(builds)]:
         finish(process)
     assert project.value() == 1
     assert not list(project.root.rglob("*.part"))

@@ -19,7 +19,13 @@ DATA = Path(__file__).parent / "data"
 VERIFIED = "both ways give the same machine code"
 
 
-@pytest.mark.parametrize("flags", [[], ["-O3", "--use_fast_math", "-lineinfo", "-g", "-Xptxas=-v"]])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param([], marks=pytest.mark.slow),
+        ["-O3", "--use_fast_math", "-lineinfo", "-g", "-Xptxas=-v"],
+    ],
+)
 def test_the_steps_give_nvccs_code(flags, project):
     project.cuda(
         (DATA / "kernels.cu").read_text(), extra_compile_args=["--extended-lambda", *flags]

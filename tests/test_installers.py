@@ -59,7 +59,7 @@ def install(tool, venv, project, **variables):
 
 @pytest.mark.parametrize(
     "tool",
-    ["pip", "uv", *(pytest.param(each, marks=pytest.mark.slow) for each in ("pip23", "build"))],
+    ["pip", *(pytest.param(each, marks=pytest.mark.slow) for each in ("pip23", "build", "uv"))],
 )
 def test_an_isolated_build_uses_the_torch_being_installed_beside(tool, venv, demo):
     output = install(tool, venv, demo)
@@ -95,6 +95,7 @@ def test_with_no_torch_metadata_and_sdists_work_and_a_wheel_says_the_fix(demo, t
     assert list(bare.site.glob("demo/_C*.so"))
 
 
+@pytest.mark.slow
 def test_where_uv_hides_the_target_the_message_has_the_exact_fix(demo, venv):
     command = [*UV, "build", "--wheel", "--python", "{}.{}".format(*sys.version_info)]
     environment = demo.environment(UV_NATIVE_TLS=1, VIRTUAL_ENV=venv.folder)
@@ -134,6 +135,7 @@ def check_sample(venv, project):
     assert [targets_in(each) for each in libraries] == [ALL_TARGETS] * 2
 
 
+@pytest.mark.slow
 def test_the_sample_in_place(tmp_path, shared_cache):
     sample = sample_copy(repository_copy(tmp_path / "repository") / "sample_ext", shared_cache)
     assert not re.search("the plain way|not shortened|no fast path", sample.build())

@@ -263,7 +263,7 @@ def test_two_projects_and_two_torches_with_one_name_stay_cached(script, tmp_path
     assert [each.count("from the cache") for each in output.split("warm\n")] == [3, 0]
 
 
-@pytest.mark.parametrize("kills", [10, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [5, pytest.param(50, marks=pytest.mark.slow)])
 def test_a_kill_at_any_moment_leaves_a_good_cache_and_no_orphan(kills, script, tmp_path):
     fractions = [random.Random(seed).uniform(0.05, 1.0) for seed in range(kills)]
     (tmp_path / "tmp").mkdir()
