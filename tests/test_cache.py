@@ -265,7 +265,10 @@ def test_a_build_keeps_the_cache_within_its_size(project):
     assert sum(sizes) <= 10 * 1024
 
 
-@pytest.mark.parametrize(("seed", "edits"), [(1, 4), pytest.param(2, 16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("seed", "edits"),
+    [(1, 4), *(pytest.param(seed, 16, marks=pytest.mark.slow) for seed in (1, 2))],
+)
 def test_random_edits_give_what_a_clean_build_gives(seed, edits, project, tmp_path):
     chance = random.Random(seed)
     state = {"host": 0, "device": 0, "flag": 0}
