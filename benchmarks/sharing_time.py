@@ -14,9 +14,8 @@ import tempfile
 from pathlib import Path
 
 from build_time import environment, measure, write_project
-from inputs import INPUTS
-
 from cuda_build_ext.probe.torch_install import torch_folder
+from inputs import INPUTS
 
 SCCACHE = str(Path(sys.executable).with_name("sccache"))
 

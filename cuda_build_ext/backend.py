@@ -1,6 +1,6 @@
 """The build backend: `build-backend = "cuda_build_ext.backend"`."""
 
-from .fronts.backend.hooks import (
+from ._backend.hooks import (
     build_editable,
     build_sdist,
     build_wheel,

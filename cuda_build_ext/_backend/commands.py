@@ -1,0 +1,128 @@
+"""What the backend adds to setuptools' commands. It is mixed into the project's own, if any."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from setuptools import Extension
+from setuptools.discovery import find_package_path
+
+from .._model.build_record import RECORD_FILE
+from .._model.spec import ExtensionSpec
+from .._setuptools import import_check
+from .._setuptools.build_ext import BuildExtension
+from . import metadata
+
+if TYPE_CHECKING:
+    from .project import Project
+
+
+def install(project: Project) -> None:
+    distribution = project.distribution
+    if project.purpose.name != "SDIST":
+        # Nothing is written into the source tree, and no earlier build's files can be packaged.
+        for command, option in (("build", "build_base"), ("egg_info", "egg_base")):
+            distribution.get_option_dict(command).setdefault(
+                option, ("cuda-build-ext", project.scratch)
+            )
+    if tag := metadata.abi3_tag(project.extensions, project.context.framework):
+        distribution.get_option_dict("bdist_wheel").setdefault(
+            "py_limited_api", ("cuda-build-ext", tag)
+        )
+    _forget_import_checks(distribution)
+    if project.extensions:
+        builders = _builder_bases(distribution.get_command_class("build_ext"))
+        packer = distribution.get_command_class("bdist_wheel")
+        for name, bases in (
+            ("build_ext", (_BuildExt, *builders)),
+            ("bdist_wheel", (_BdistWheel, packer)),
+        ):
+            distribution.cmdclass[name] = type(name, bases, {"project": project})
+
+
+def _forget_import_checks(distribution: Any) -> None:
+    """Those that an editable install left in the source tree look like packages."""
+    distribution.set_defaults()
+    if distribution.packages:
+        folders = distribution.package_dir or {}
+        distribution.packages = [
+            name
+            for name in distribution.packages
+            if not import_check.is_import_check(
+                Path(find_package_path(name, folders, os.curdir), "__init__.py")
+            )
+        ]
+
+
+def _builder_bases(own: type) -> tuple[type, ...]:
+    if issubclass(own, BuildExtension):
+        return (own,)
+    if any(each.__module__ == "torch.utils.cpp_extension" for each in own.__mro__):
+        raise SystemExit(
+            "error: this backend builds with its own BuildExtension, and setup.py uses torch's\n"
+            "  fix:  from cuda_build_ext import BuildExtension, CppExtension, CUDAExtension"
+        )
+    # A project's own subclass of setuptools' command comes first, and reaches ours by super().
+    return (BuildExtension,) if issubclass(BuildExtension, own) else (own, BuildExtension)
+
+
+class _BuildExt(BuildExtension if TYPE_CHECKING else object):  # type: ignore[misc]
+    project: Project
+
+    def _describe(self, extension: Extension) -> ExtensionSpec:
+        spec: ExtensionSpec = super()._describe(extension)
+        if self.editable_mode:
+            return spec
+        for path in _run_paths(spec.link_flags):
+            self.context.reporter.warn(f"{spec.name} has this machine's {path} in its RPATH")
+        return replace(spec, base_link_flags=tuple(_without_run_paths(spec.base_link_flags)))
+
+    def run(self) -> None:
+        super().run()
+        self.project.has_compiled = bool(self.built)
+        record = self.project.record(self.built)
+        for extension in self.extensions:
+            if record and metadata.uses_torch(extension) and self.context.settings.import_check:
+                name = self.get_ext_fullname(extension.name)
+                for library in self.copies_of(extension):
+                    import_check.write(library, name, self.distribution.get_name(), record)
+
+    def get_output_mapping(self) -> dict[str, str]:
+        """A strict editable install links each file that is listed here."""
+        mapping: dict[str, str] = super().get_output_mapping()
+        for built, in_place in list(mapping.items()):
+            if (check := import_check.path_for(in_place)).exists():
+                mapping[str(import_check.path_for(built))] = str(check)
+        return mapping
+
+
+class _BdistWheel:
+    project: Project
+
+    def write_wheelfile(self, wheelfile_base: str, *arguments: Any, **keywords: Any) -> None:
+        super().write_wheelfile(wheelfile_base, *arguments, **keywords)  # type: ignore[misc]
+        built = self.project.distribution.get_command_obj("build_ext").built
+        if record := self.project.record(built):
+            Path(wheelfile_base, RECORD_FILE).write_text(record.to_json(), encoding="utf-8")
+
+
+_RUN_PATH = re.compile(r",(?:--?rpath[,=]|-R,?)(/[^,]*)")
+
+
+def _without_run_paths(flags: Sequence[str]) -> Iterator[str]:
+    """Python's and conda's link flags name this machine's folders."""
+    joined = "\0".join(flags).replace("-Wl,-rpath\0-Wl,", "-Wl,-rpath,")
+    for flag in joined.split("\0"):
+        kept = _RUN_PATH.sub("", flag) if flag.startswith("-Wl,") else flag
+        if kept not in ("-Wl", ""):
+            yield kept
+
+
+def _run_paths(flags: Sequence[str]) -> list[str]:
+    found = _RUN_PATH.findall(",".join(flags).replace("-Xlinker,", ""))
+    return [each for each in found if os.path.isabs(each)]

@@ -1,0 +1,112 @@
+"""Make setuptools extensions from those that pyproject.toml declares."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from setuptools import Extension
+
+from .._config.declared import DeclaredExtension
+from .._model.errors import SettingError
+from .._model.release import Release
+from .._model.spec import CUDA_SUFFIXES
+from .._pipeline import BuildContext
+from .._setuptools.extension import CppExtension, CUDAExtension
+
+_FIRST_STABLE_TORCH = Release(2, 9)
+
+
+def make_extension(
+    declared: DeclaredExtension, context: BuildContext, *, for_cpu: bool
+) -> Extension:
+    variants = [*declared.sources, *(declared.cpu.sources if declared.cpu else ())]
+    every_source = _expand(variants, declared.name, "sources")
+    if for_cpu and declared.cpu:
+        declared = replace(declared, **vars(declared.cpu), source_archs=())
+    sources = _expand(declared.sources, declared.name, "sources")
+    is_cuda = any(each.endswith(CUDA_SUFFIXES) for each in sources) or any(
+        re.match(r"cu(?:da|blas|sparse|solver|fft|rand)", each) for each in declared.libraries
+    )
+    defines = [*declared.defines, *_abi_defines(declared, context, is_cuda=is_cuda)]
+    extension: Any = (CUDAExtension if is_cuda else CppExtension)(
+        declared.name,
+        sources,
+        include_dirs=[_existing_folder(each, declared.name) for each in declared.include_dirs],
+        define_macros=[
+            (each.partition("=")[0], each.partition("=")[2] if "=" in each else None)
+            for each in defines
+        ],
+        libraries=list(declared.libraries),
+        library_dirs=list(declared.library_dirs),
+        extra_compile_args={
+            "cxx": list(declared.cxx_flags),
+            "nvcc": [*declared.nvcc_flags, *(["-rdc=true"] if declared.rdc else [])],
+        },
+        extra_link_args=list(declared.link_flags),
+        depends=_expand(declared.depends, declared.name, "depends"),
+        py_limited_api=bool(declared.limited_api),
+        optional=declared.optional,
+    )
+    extension.archs = declared.archs
+    extension.source_archs = _source_archs(declared, sources)
+    extension.other_sources = every_source
+    return extension  # type: ignore[no-any-return]
+
+
+def _expand(patterns: Iterable[str], name: str, what: str) -> list[str]:
+    found: list[str] = []
+    for pattern in patterns:
+        for spelled in (glob.escape(pattern), pattern, pattern.replace("\\", "/")):
+            if matches := sorted(filter(os.path.isfile, glob.glob(spelled, recursive=True))):
+                break
+        else:
+            fix = f'write "{pattern.rstrip("/")}/*.cu"' if os.path.isdir(pattern) else ""
+            raise SettingError(
+                f"pyproject.toml: {name}: {what}: no file matches {pattern!r}", fix=fix
+            )
+        found += map(os.path.normpath, matches)
+    return list(dict.fromkeys(found))
+
+
+def _existing_folder(folder: str, name: str) -> str:
+    for spelled in (folder, folder.replace("\\", "/")):
+        if os.path.isdir(spelled):
+            return spelled
+    raise SettingError(f"pyproject.toml: {name}: include-dirs: {folder!r} is not a folder")
+
+
+def _source_archs(declared: DeclaredExtension, sources: list[str]) -> dict[str, str]:
+    chosen: dict[str, str] = {}
+    for pattern, archs in declared.source_archs:
+        matches = set(_expand([pattern], declared.name, "source-archs")).intersection(sources)
+        if not any(each.endswith(CUDA_SUFFIXES) for each in matches):
+            raise SettingError(
+                f"pyproject.toml: {declared.name}: source-archs: "
+                f"{pattern!r} is none of its CUDA sources"
+            )
+        chosen = {**dict.fromkeys(matches, archs), **chosen}
+    return chosen
+
+
+def _abi_defines(declared: DeclaredExtension, context: BuildContext, *, is_cuda: bool) -> list[str]:
+    defines = []
+    if isinstance(declared.limited_api, Release):
+        defines.append("Py_LIMITED_API=0x{:02X}{:02X}0000".format(*declared.limited_api))
+    torch = context.framework
+    oldest = declared.stable_abi
+    if oldest is True:
+        oldest = torch.release if torch else False
+    if isinstance(oldest, Release):
+        if oldest < _FIRST_STABLE_TORCH or (torch and torch.release < oldest):
+            raise SettingError(
+                f"pyproject.toml: {declared.name}: stable-abi is {oldest}, and must lie between "
+                f"{_FIRST_STABLE_TORCH} and the release of {torch or 'torch'}"
+            )
+        defines.append("TORCH_TARGET_VERSION=0x{:02x}{:02x}000000000000".format(*oldest))
+        defines += ["USE_CUDA"] if is_cuda else []  # it shows the stable API's CUDA half
+    return defines

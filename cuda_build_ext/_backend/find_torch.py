@@ -1,0 +1,80 @@
+"""Which torch a backend build is for."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from typing import Any
+
+from .._config.read import read_environment
+from .._console.reporter import write_message
+from .._context import current_settings
+from .._model.errors import BuildError
+from .._probe.target_python import installers_target, named_target, torch_of
+from .._probe.torch_install import torch_folder
+
+_EXPLICIT = "-C torch-python=/path/to/the/environment"
+
+
+class _Finder:
+    """Finds modules in another environment, without putting that environment on `sys.path`."""
+
+    def __init__(self, site: Path, *, for_torch: bool) -> None:
+        self._site = str(site)
+        self._for_torch = for_torch
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: Any = None
+    ) -> ModuleSpec | None:
+        # Anything but torch only as a last resort, for a setup.py that imports torch.
+        wanted = name == "torch" if self._for_torch else "torch" in sys.modules
+        return PathFinder.find_spec(name, [self._site]) if wanted and path is None else None
+
+
+@contextlib.contextmanager
+def target_torch() -> Iterator[BuildError | None]:
+    """Make that torch the one that is found. Yields the error to raise if one is needed in vain."""
+    folder, problem = _choose()
+    if folder is None:
+        yield problem
+        return
+    first, last = _Finder(folder.parent, for_torch=True), _Finder(folder.parent, for_torch=False)
+    sys.meta_path[:] = [first, *sys.meta_path, last]
+    try:
+        yield None
+    finally:
+        sys.meta_path[:] = [each for each in sys.meta_path if each not in (first, last)]
+
+
+def _choose() -> tuple[Path | None, BuildError | None]:
+    environment = read_environment()
+    named = current_settings(environment).torch_python
+    visible = torch_folder()
+    is_listed = visible is not None and any(
+        part.startswith(("pip-build-env-", "build-env-", "builds-v")) for part in visible.parts
+    )
+    if named is None and visible is not None and not is_listed:
+        return _said(visible, "the build is not isolated"), None
+    target = named_target(named, environment) if named else installers_target(environment)
+    if target is not None and (folder := torch_of(target, environment)):
+        return _said(folder, f"{target.python}, {target.how}"), None
+    if visible is not None and named is None:
+        return _said(visible, "a build requirement of the project"), None
+    if target is None:
+        return None, BuildError(
+            "this build needs torch, and the installer doesn't tell which environment it is for",
+            fix=f"add {_EXPLICIT} to the command, or --no-build-isolation",
+        )
+    return None, BuildError(
+        f"this build needs torch, and {target.python} ({target.how}) has none",
+        fix=f"{target.python} -m pip install torch, then try again; or add {_EXPLICIT}",
+    )
+
+
+def _said(folder: Path, how: str) -> Path:
+    write_message(f"cuda-build-ext: using the torch in {os.path.dirname(folder)} ({how})\n")
+    return folder

@@ -1,0 +1,176 @@
+"""Each hook runs setuptools' own, with our part applied to the distribution just before it acts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from setuptools import Distribution, build_meta, discovery
+
+from .._context import current_context, installer_options
+from .._model.errors import BuildError
+from .._select.toolkit import best, compiler_wheels
+from . import prebuilt
+from .find_torch import target_torch
+from .manylinux import REPAIR_TOOLS, repair
+from .project import Project, Purpose
+
+Config = Mapping[str, Any] | None
+_SETUPTOOLS_KEYS = ("editable-mode", "editable_mode", "quiet")
+
+
+def get_requires_for_build_sdist(config_settings: Config = None) -> list[str]:
+    with _session(config_settings, Purpose.SDIST):
+        return build_meta.get_requires_for_build_sdist(_theirs(config_settings))
+
+
+def build_sdist(sdist_directory: str, config_settings: Config = None) -> str:
+    with _session(config_settings, Purpose.SDIST):
+        return build_meta.build_sdist(sdist_directory, _theirs(config_settings))
+
+
+def get_requires_for_build_wheel(config_settings: Config = None) -> list[str]:
+    return _requirements(config_settings, is_editable=False)
+
+
+def get_requires_for_build_editable(config_settings: Config = None) -> list[str]:
+    return _requirements(config_settings, is_editable=True)
+
+
+def prepare_metadata_for_build_wheel(
+    metadata_directory: str, config_settings: Config = None
+) -> str:
+    with _session(config_settings, Purpose.METADATA):
+        return build_meta.prepare_metadata_for_build_wheel(
+            metadata_directory, _theirs(config_settings)
+        )
+
+
+prepare_metadata_for_build_editable = prepare_metadata_for_build_wheel
+
+
+def build_wheel(
+    wheel_directory: str, config_settings: Config = None, metadata_directory: str | None = None
+) -> str:
+    with _session(config_settings, Purpose.WHEEL) as project:
+        folder = os.path.join(project.scratch, "wheel")
+        name = build_meta.build_wheel(folder, _theirs(config_settings), metadata_directory)
+        wheel = Path(folder, name)
+        if project.context.settings.manylinux and project.has_compiled:
+            wheel = repair(wheel, project.context)
+        os.makedirs(wheel_directory, exist_ok=True)
+        shutil.copyfile(wheel, os.path.join(wheel_directory, wheel.name))
+        return wheel.name
+
+
+def build_editable(
+    wheel_directory: str, config_settings: Config = None, metadata_directory: str | None = None
+) -> str:
+    with _session(config_settings, Purpose.EDITABLE):
+        return build_meta.build_editable(
+            wheel_directory, _theirs(config_settings), metadata_directory
+        )
+
+
+def _requirements(config_settings: Config, *, is_editable: bool) -> list[str]:
+    with _session(config_settings, Purpose.METADATA) as project:
+        context = project.context
+        missing = _missing_toolkit(project)
+        try:
+            requirements = build_meta.get_requires_for_build_wheel(_theirs(config_settings))
+        except BuildError:
+            if not missing:  # otherwise setup.py asked for the nvcc that is about to be installed
+                raise
+            requirements = []
+        # A setup.py may list its CUDA extensions only once it sees a toolkit.
+        if missing and not project.uses_cuda and not os.path.exists("setup.py"):
+            missing = []
+        if missing and project.distribution and not is_editable and prebuilt.find(project):
+            missing = []
+        tools = REPAIR_TOOLS if context.settings.manylinux and not is_editable else ()
+        return [*requirements, *missing, *tools]
+
+
+def _missing_toolkit(project: Project) -> list[str]:
+    context, settings = project.context, project.context.settings
+    wanted = context.framework.cuda if context.framework else None
+    if wanted is None or wanted.major < 13 or settings.skip or settings.cpu_only:
+        return []
+    with contextlib.suppress(BuildError):  # the build itself reports a wrong CUDA_HOME
+        if context.users_toolkit is None:
+            needed = max(wanted, settings.min_cuda or wanted)
+            found = best(context.installed_toolkits, wanted, settings.min_cuda)
+            fits = found and found.release.major == wanted.major
+            fits = fits and found and found.release >= (settings.min_cuda or found.release)
+            if fits and found and (found.release == wanted or not settings.strict):
+                return []
+            return [compiler_wheels(needed)] if needed.major == wanted.major else []
+    return []
+
+
+def _is_theirs(name: str) -> bool:
+    return name.startswith("--") or name in _SETUPTOOLS_KEYS
+
+
+def _theirs(config_settings: Config) -> dict[str, Any]:
+    return {name: value for name, value in (config_settings or {}).items() if _is_theirs(name)}
+
+
+def _ours(config_settings: Config) -> dict[str, object]:
+    """A key that is given twice arrives as a list, and the last value counts."""
+    return {
+        name.removeprefix("cuda-build-ext."): value[-1] if isinstance(value, list) else value
+        for name, value in (config_settings or {}).items()
+        if not _is_theirs(name)
+    }
+
+
+@contextlib.contextmanager
+def _session(config_settings: Config, purpose: Purpose) -> Iterator[Project]:
+    """Nothing stays patched afterwards, and nothing is patched for any other project."""
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(installer_options(_ours(config_settings)))
+            no_torch = stack.enter_context(target_torch())
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="cuda-build-ext-"))
+            project = Project(purpose, current_context(), scratch, no_torch)
+            stack.enter_context(_before_commands(project.run))
+            stack.enter_context(_discovery_ignoring_native_code())
+            yield project
+    except BuildError as error:
+        raise SystemExit(f"error: {error}") from None
+
+
+@contextlib.contextmanager
+def _before_commands(run: Callable[[Distribution, Callable[[], object]], None]) -> Iterator[None]:
+    import distutils.core  # setuptools' own copy, now that setuptools is imported
+
+    original = vars(distutils.core)["run_commands"]
+
+    def run_commands(distribution: Distribution) -> Distribution:
+        run(distribution, lambda: original(distribution))
+        return distribution
+
+    with mock.patch.object(distutils.core, "run_commands", run_commands):
+        yield
+
+
+def _discovery_ignoring_native_code() -> contextlib.AbstractContextManager[object]:
+    """setuptools takes `csrc/` for a second package, and then refuses to guess."""
+    folders = [each for each in Path().iterdir() if each.is_dir() and each.name.isidentifier()]
+    native = [each.name for each in folders if _holds_no_python(each)]
+    finder = discovery.FlatLayoutPackageFinder
+    excluded = (*finder.DEFAULT_EXCLUDE, *native, *(f"{name}.*" for name in native))
+    return mock.patch.object(finder, "DEFAULT_EXCLUDE", excluded)
+
+
+def _holds_no_python(folder: Path) -> bool:
+    # Vendored libraries bring scripts of their own.
+    is_native = folder.name in ("csrc", "third_party", "extern", "external", "wheelhouse")
+    return not (folder / "__init__.py").exists() and (is_native or not any(folder.rglob("*.py")))

@@ -1,0 +1,39 @@
+"""Give a wheel a manylinux tag."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+from pathlib import Path
+
+from .._config.environment import Environment
+from .._model.errors import BuildError
+from .._pipeline import BuildContext
+from .._probe.process import run_capture
+
+REPAIR_TOOLS = ("auditwheel>=6.4", "patchelf")
+# torch loads all of these itself. A second copy in the wheel would be huge, and would clash.
+_PROVIDED = """
+    libtorch*.so libc10*.so libshm.so libgomp.so* libcuda.so* libcudart.so* libcublas*.so*
+    libcudnn*.so* libcufft*.so* libcufile*.so* libcupti.so* libcurand.so* libcusolver*.so*
+    libcusparse*.so* libnccl.so* libnvJitLink.so* libnvrtc*.so* libnvshmem*.so* libnvToolsExt.so*
+""".split()
+
+
+def repair(wheel: Path, context: BuildContext) -> Path:
+    folder = wheel.parent / "repaired"
+    argv = [sys.executable, "-m", "auditwheel", "repair", "--wheel-dir", str(folder), str(wheel)]
+    argv += [word for pattern in _PROVIDED for word in ("--exclude", pattern)]
+    path = os.pathsep.join([context.environment.get("PATH") or "", sysconfig.get_path("scripts")])
+    answer = run_capture(
+        argv, Environment({**context.environment.variables, "PATH": path}), timeout=1800
+    )
+    repaired = list(folder.glob("*.whl"))
+    if not answer.ok or len(repaired) != 1:
+        raise BuildError(
+            "auditwheel couldn't repair the wheel",
+            *answer.text.strip().splitlines()[-3:],
+            fix="pip install auditwheel patchelf, and build in a manylinux image",
+        )
+    return repaired[0]

@@ -1,0 +1,62 @@
+"""What a project's extensions demand of torch and Python, as versions, pins and tags."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from setuptools import Extension
+
+from .._model.release import Release
+from .._model.spec import CUDA_SUFFIXES
+from .._model.toolchain import Framework
+from .._setuptools.sdist_files import all_flags
+
+
+def uses_cuda(extension: Extension) -> bool:
+    has_source = any(str(each).endswith(CUDA_SUFFIXES) for each in extension.sources)
+    return has_source or "cudart" in extension.libraries
+
+
+def uses_torch(extension: Extension) -> bool:
+    return any(each.startswith(("torch", "c10")) for each in extension.libraries)
+
+
+def stable_floor(extensions: Sequence[Extension], torch: Framework) -> Release | None:
+    """The oldest torch that can load them all, if they keep to its stable ABI."""
+    floors = []
+    for extension in filter(uses_torch, extensions):
+        if (target := _macro(extension, "TORCH_TARGET_VERSION")) is not None:
+            floors.append(Release(target >> 56, target >> 48 & 0xFF))
+        elif any(each.startswith("-DTORCH_STABLE_ONLY") for each in all_flags(extension)):
+            floors.append(torch.release)
+        else:
+            return None
+    return max(floors, default=None)
+
+
+def torch_requirement(extensions: Sequence[Extension], torch: Framework) -> str:
+    floor = stable_floor(extensions, torch)
+    return f"torch>={floor}" if floor else f"torch=={torch.release}.*"
+
+
+def local_label(extensions: Sequence[Extension], torch: Framework) -> str:
+    has_cuda = torch.cuda and any(map(uses_cuda, extensions))
+    device = "cu{}{}".format(*torch.cuda) if torch.cuda and has_cuda else "cpu"
+    return f"{device}torch{stable_floor(extensions, torch) or torch.release}"
+
+
+def abi3_tag(extensions: Sequence[Extension], torch: Framework | None) -> str | None:
+    """Such as `cp310`, if every extension keeps to Python's limited API."""
+    default = int(torch.oldest_python, 16) if torch else None
+    versions = [_macro(each, "Py_LIMITED_API") or default for each in extensions]
+    if not versions or None in versions or not all(each.py_limited_api for each in extensions):
+        return None
+    return f"cp3{max(2, *(each >> 16 & 0xFF for each in versions if each))}"
+
+
+def _macro(extension: Extension, name: str) -> int | None:
+    for flag in reversed(all_flags(extension)):
+        if found := re.fullmatch(rf"-D{name}=(0x[0-9a-fA-F]+|[1-9]\d*)[uUlL]*", flag):
+            return int(found[1], 0)
+    return None

@@ -1,0 +1,177 @@
+"""Take a wheel that the project has already built, where one matches in every way."""
+
+from __future__ import annotations
+
+import hashlib
+import http.client
+import re
+import time
+import urllib.parse
+import urllib.request
+import zipfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from packaging.tags import sys_tags
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+from packaging.version import Version
+
+from .._model.arch import Arch, ArchList, can_run, format_list
+from .._model.build_record import RECORD_FILE, BuildRecord
+from .._model.errors import BuildError, SettingError
+from .._model.spec import CUDA_SUFFIXES
+from .._model.toolchain import Framework
+from .._setuptools import import_check
+from .._setuptools.sdist_files import all_flags
+
+if TYPE_CHECKING:
+    from .project import Project
+
+INDEX = "SHA256SUMS"
+SILENCE_LIMIT = 15  # seconds without a byte
+TIME_LIMIT = 600
+INDEX_LIMIT = 4 * 1024**2
+WHEEL_LIMIT = 4 * 1024**3
+
+
+def find(project: Project) -> Path | None:
+    """A checked copy of the wheel. Otherwise says why there is none."""
+    context = project.context
+    pattern, torch = context.settings.prebuilt, context.framework
+    if pattern is None or pattern == "off" or torch is None or not project.extensions:
+        return None
+    place = _fill_in(pattern, project, torch)
+    reasons = []
+    try:
+        for digest, name in _candidates(place, project):
+            try:
+                wheel = _download(place, name, project, WHEEL_LIMIT)
+                _check(wheel, digest, project, torch)
+            except BuildError as error:
+                reasons.append(f"{name}: {error.summary}")
+            else:
+                context.reporter.info(f"using the prebuilt {name}")
+                return wheel
+    except BuildError as error:
+        reasons.append(error.summary)
+    why = "; ".join(reasons) or f"{INDEX} lists none of this version for this Python and platform"
+    context.reporter.info(f"compiling, as no prebuilt wheel fits: {why}")
+    return None
+
+
+def _fill_in(pattern: str, project: Project, torch: Framework) -> str:
+    values = {
+        "name": project.distribution.get_name(),
+        "version": Version(project.distribution.get_version()).public,
+        "torch": str(torch.release),
+        "cuda": "cu{}{}".format(*torch.cuda) if torch.cuda else "cpu",
+    }
+    for name in re.findall(r"\{([^}]*)\}", pattern):
+        if name not in values:
+            known = ", ".join(f"{{{each}}}" for each in values)
+            raise SettingError(f"prebuilt: {{{name}}} is not a placeholder", fix=f"use {known}")
+    return re.sub(r"\{(\w+)\}", lambda found: values[found[1]], pattern).rstrip("/")
+
+
+def _candidates(place: str, project: Project) -> list[tuple[str, str]]:
+    """From the output of `sha256sum *.whl`, those that the installer would accept, best first."""
+    listing = _download(place, INDEX, project, INDEX_LIMIT).read_text("utf-8-sig", errors="replace")
+    wanted = (
+        canonicalize_name(project.distribution.get_name()),
+        Version(project.distribution.get_version()),
+    )
+    ranks = {tag: rank for rank, tag in enumerate(sys_tags())}
+    found = []
+    for digest, filename in re.findall(
+        r"^([0-9a-fA-F]{64}) [ *]?(?:\./)?([\w.+!-]+)\s*$", listing, re.M
+    ):
+        try:
+            name, version, _, tags = parse_wheel_filename(filename)
+        except InvalidWheelFilename:
+            continue
+        if (name, version) == wanted and not tags.isdisjoint(ranks):
+            found.append(
+                (min(ranks[tag] for tag in tags if tag in ranks), digest.lower(), filename)
+            )
+    return [(digest, filename) for _, digest, filename in sorted(found)]
+
+
+def _download(place: str, name: str, project: Project, limit: int) -> Path:
+    base = (
+        place
+        if re.match(r"(?:https?|file)://", place)
+        else Path(place).expanduser().absolute().as_uri()
+    )
+    url = f"{base}/{urllib.parse.quote(name)}"
+    path = Path(project.scratch, name)
+    deadline = time.monotonic() + TIME_LIMIT
+    try:
+        with (
+            urllib.request.urlopen(url, timeout=SILENCE_LIMIT) as response,
+            path.open("wb") as file,
+        ):
+            while block := response.read1(1 << 20):
+                file.write(block)
+                if file.tell() > limit:
+                    raise BuildError(f"{name} is larger than {limit // 1024**2} MiB")
+                if time.monotonic() > deadline:
+                    raise BuildError(f"{name} took over {TIME_LIMIT} s to fetch")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise BuildError(f"{name} can't be fetched: {error}") from None
+    return path
+
+
+def _check(wheel: Path, digest: str, project: Project, torch: Framework) -> None:
+    actual = hashlib.sha256()
+    with wheel.open("rb") as file:
+        while block := file.read(1 << 20):
+            actual.update(block)
+    if actual.hexdigest() != digest:
+        raise BuildError(f"its hash is not the one in {INDEX}")
+    record = _record_in(wheel)
+    cuda = str(torch.cuda) if torch.cuda else None
+    if why := import_check.mismatch(vars(record), torch.version, cuda, torch.has_cxx11_abi):
+        raise BuildError(why)
+    if record.sources != project.sources_digest():
+        raise BuildError("it was built from other sources or options")
+    for extension in project.extensions:
+        if extension.name not in record.targets:
+            raise BuildError(f"it lacks {extension.name}")
+        has_own = getattr(extension, "archs", None) or any(
+            "code=" in flag or flag.startswith("-arch") for flag in all_flags(extension)
+        )
+        if any(str(each).endswith(CUDA_SUFFIXES) for each in extension.sources) and not has_own:
+            _check_targets(ArchList.parse(record.targets[extension.name]).archs, project, torch)
+
+
+def _record_in(wheel: Path) -> BuildRecord:
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            for member in archive.infolist():
+                if (
+                    member.filename.endswith(f".dist-info/{RECORD_FILE}")
+                    and member.file_size < INDEX_LIMIT
+                ):
+                    return BuildRecord.from_json(archive.read(member))
+    except zipfile.BadZipFile as error:
+        raise BuildError(f"it is not a wheel: {error}") from None
+    raise BuildError("it has no build record")
+
+
+def _check_targets(built: tuple[Arch, ...], project: Project, torch: Framework) -> None:
+    """It must serve every GPU that a build here would."""
+    context = project.context
+    typed = (
+        ArchList.parse(context.users_list[0])
+        if context.users_list
+        else ArchList(keywords=("native",))
+    )
+    if set(typed.keywords) - {"native"}:
+        raise BuildError(f"only nvcc can tell what {typed.keywords[0]} stands for")
+    wanted = [*typed.archs, *(arch for family in typed.families for arch in family)]
+    missing = [arch for arch in wanted if arch.with_ptx() not in built and arch not in built]
+    if typed.keywords:
+        gpus = [gpu.arch for gpu in context.gpus] or torch.archs
+        missing += [gpu for gpu in gpus if not any(can_run(arch, gpu) for arch in built)]
+    if missing:
+        raise BuildError(f"it was built for {format_list(built)}, and not {format_list(missing)}")

@@ -1,0 +1,70 @@
+"""The hashes of files' contents, remembered while a file's inode, size, mtime and ctime stand."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+import time
+
+from .store import Store, digest_of
+
+# Within one tick of a file system's clock, a file can change again and keep its times.
+_SETTLED_AFTER_NS = 2_500_000_000
+# Only its symbols reach what links to a shared library, and torch's take seconds to read.
+_LARGE_LIBRARY = 32 * 1024**2
+
+
+def is_settled(changed_ns: int) -> bool:
+    return time.time_ns() - changed_ns > _SETTLED_AFTER_NS
+
+
+class FileHashes:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._folders: dict[str, dict[str, list[str]]] = {}
+        self._changed: set[str] = set()
+
+    def of(self, path: str) -> str | None:
+        """None unless `path`, which is absolute, is a readable regular file."""
+        try:
+            status = os.stat(path)
+        except (OSError, ValueError):
+            return None
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        folder, _, name = path.rpartition("/")
+        signature = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        known = self._known_in(folder)
+        if (remembered := known.get(name)) and remembered[0] == signature:
+            return remembered[1]
+        is_old = is_settled(max(status.st_ctime_ns, status.st_mtime_ns))
+        if is_old and status.st_size > _LARGE_LIBRARY and ".so" in name:
+            return signature
+        digest = _hash_file(path)
+        if digest is not None and is_old:
+            known[name] = [signature, digest]
+            self._changed.add(folder)
+        return digest
+
+    def save(self) -> None:
+        for folder in self._changed:
+            self._store.put("hashes", digest_of(folder), self._folders[folder])
+        self._changed.clear()
+
+    def _known_in(self, folder: str) -> dict[str, list[str]]:
+        if folder not in self._folders:
+            entry = self._store.get("hashes", digest_of(folder))
+            self._folders[folder] = entry.about if entry else {}
+        return self._folders[folder]
+
+
+def _hash_file(path: str) -> str | None:
+    digest = hashlib.sha256()
+    try:
+        with open(path, "rb", buffering=0) as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    except OSError:
+        return None
+    return digest.hexdigest()[:32]

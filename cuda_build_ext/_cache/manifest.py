@@ -1,0 +1,78 @@
+"""What a step read, and what it looked for and didn't find.
+
+A cached result is good while its witness holds: every file has the same contents, and no file has
+appeared where a search would now find it first.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from .file_hashes import FileHashes
+
+
+@dataclass
+class Manifest:
+    """Paths are as the compiler spelled them: absolute, or relative to the project."""
+
+    contents: dict[str, str] = field(default_factory=dict)
+    is_file: dict[str, bool] = field(default_factory=dict)
+    absent: dict[str, list[str]] = field(default_factory=dict)  # names, by folder
+
+
+class Files:
+    """The file system as a build in `root` sees it. A folder is listed once."""
+
+    def __init__(self, root: str, digests: FileHashes) -> None:
+        self.root = root
+        self._digests = digests
+        self._listings: dict[str, frozenset[str]] = {}
+
+    def full(self, path: str) -> str:
+        return path if path.startswith("/") else f"{self.root}/{path}"
+
+    def digest(self, path: str) -> str | None:
+        return self._digests.of(self.full(path))
+
+    def listing(self, folder: str) -> frozenset[str]:
+        """In lower case, so that it is right where names are not case-sensitive too."""
+        if folder not in self._listings:
+            names: list[str] = []
+            with contextlib.suppress(OSError, ValueError):
+                names = os.listdir(self.full(folder))
+            self._listings[folder] = frozenset({".", "..", *map(str.lower, names)})
+        return self._listings[folder]
+
+    def stale_reason(self, manifest: Manifest) -> str | None:
+        """Why the witness no longer holds, if it doesn't."""
+        for path, digest in manifest.contents.items():
+            if (now := self.digest(path)) != digest:
+                return f"{path} changed" if now else f"{path} is gone"
+        for path, was_file in manifest.is_file.items():
+            if os.path.isfile(self.full(path)) != was_file:
+                return f"{path} is gone" if was_file else f"{path} is new"
+        for folder, names in manifest.absent.items():
+            if appeared := self.listing(folder).intersection(names):
+                return f"{os.path.join(folder, min(appeared))} is new"
+        return None
+
+    def record_search(self, manifest: Manifest, folder: str, names: Iterable[str]) -> None:
+        """Note what looking for each of `names` in `folder` gives."""
+        listing = self.listing(folder)
+        deeper: dict[str, list[str]] = {}
+        absent = set(manifest.absent.get(folder, ()))
+        for name in names:
+            first, _, rest = name.partition("/")
+            if first.lower() not in listing:
+                absent.add(first.lower())
+            elif rest:
+                deeper.setdefault(first, []).append(rest.lstrip("/"))
+            elif (path := os.path.join(folder, first)) not in manifest.contents:
+                manifest.is_file[path] = os.path.isfile(self.full(path))
+        if absent:
+            manifest.absent[folder] = sorted(absent)
+        for first, rests in deeper.items():
+            self.record_search(manifest, os.path.join(folder, first), rests)

@@ -1,0 +1,57 @@
+"""Where JIT builds are kept, and whether code from there may be run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import stat
+from pathlib import Path
+
+from .store import FORMAT
+
+
+def exposure(folder: str) -> str | None:
+    """How another user could put code into this cache, if one could."""
+    top = Path(os.path.realpath(folder))
+    for path in (top / FORMAT, top, *top.parents):
+        try:
+            status = path.stat()
+        except OSError:
+            continue
+        if status.st_uid not in (0, os.geteuid()):
+            return f"{path} belongs to another user"
+        # In a sticky folder such as /tmp, nobody can replace what we have made there.
+        is_protected = status.st_mode & stat.S_ISVTX and path in top.parents
+        is_shared = status.st_mode & stat.S_IWGRP and not _is_private_group(status.st_gid)
+        if (status.st_mode & stat.S_IWOTH or is_shared) and not is_protected:
+            return f"other users can write to {path}"
+    return None
+
+
+def _is_private_group(group_id: int) -> bool:
+    """Many systems give each user a group of their own, and make their files writable by it."""
+    import grp
+    import pwd
+
+    with contextlib.suppress(KeyError):
+        group, user = grp.getgrgid(group_id), pwd.getpwuid(os.geteuid()).pw_name
+        return group.gr_name in (user, "root") and set(group.gr_mem) <= {user}
+    return False
+
+
+@functools.cache
+def private_folder() -> str:
+    """For this process alone, when no cache can be used."""
+    import atexit
+    import shutil
+    import tempfile
+
+    folder, owner = tempfile.mkdtemp(prefix="cuda-build-ext-"), os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # a forked child inherits this handler
+            shutil.rmtree(folder, ignore_errors=True)
+
+    return folder

@@ -1,0 +1,31 @@
+"""The `cuda-build-ext` command. Each subcommand is a module with `add_to(subcommands)`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+
+from .._console.reporter import write_message
+from .._model.errors import BuildError
+from .._version import __version__
+from . import archs, cache, init, run
+from .doctor import command as doctor
+from .inspect import command as inspect
+
+_SUBCOMMANDS = (run, doctor, inspect, archs, cache, init)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="cuda-build-ext", description="Build CUDA extensions.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in _SUBCOMMANDS:
+        module.add_to(subcommands)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.run(arguments) or 0)
+    except BuildError as error:
+        write_message(f"error: {error}\n")
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,31 @@
+"""`cuda-build-ext archs [LIST]`"""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from .._context import current_context
+from .._model.arch import format_list
+
+
+def add_to(subcommands: Any) -> None:
+    parser = subcommands.add_parser(
+        "archs",
+        help="print the GPU targets of a build",
+        description="Print a list of targets in canonical form, ready for TORCH_CUDA_ARCH_LIST.",
+    )
+    parser.add_argument(
+        "list", nargs="*", metavar="LIST", help="default: what a build would choose"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    context = current_context()
+    if arguments.list:
+        targets = context.target_chooser.from_list(" ".join(arguments.list), "the list")
+    else:
+        targets = context.targets()
+    context.reporter.info(f"targets {targets}")
+    print(format_list(targets.archs))

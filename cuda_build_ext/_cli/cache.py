@@ -1,0 +1,46 @@
+"""`cuda-build-ext cache [show|prune|clear]`"""
+
+from __future__ import annotations
+
+import argparse
+import os
+from typing import Any
+
+from .._cache.store import Store
+from .._config.read import read_environment, read_settings
+from .._config.tables import parse_size
+from .._model.errors import BuildError
+from .layout import readable_size
+
+
+def add_to(subcommands: Any) -> None:
+    parser = subcommands.add_parser("cache", help="show, prune or clear the cache")
+    parser.add_argument("action", nargs="?", default="show", choices=("show", "prune", "clear"))
+    parser.add_argument("--size", help="prune to this size, such as 500M (default: cache-size)")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.size is not None and arguments.action != "prune":
+        raise BuildError(
+            "--size goes with prune", fix=f"cuda-build-ext cache prune --size {arguments.size}"
+        )
+    settings = read_settings(read_environment(), os.getcwd())
+    assert settings.cache_dir is not None
+    store = Store(settings.cache_dir)
+    limit = settings.cache_size if arguments.size is None else parse_size(arguments.size)
+    if arguments.action == "prune":
+        store.prune(limit)
+    elif arguments.action == "clear":
+        store.clear()
+        limit = 0
+    usage = store.usage()
+    total = sum(each.size for each in usage.values())
+    print(f"{'folder':<10}{store.top}")
+    print(f"{'size':<10}{readable_size(total)} of {readable_size(settings.cache_size)}")
+    for kind, each in usage.items():
+        print(f"{kind:<10}{each.entries} ({readable_size(each.size)})")
+    if arguments.action != "show" and total > limit:
+        raise BuildError(
+            f"some files in {store.folder} could not be removed", fix="check its permissions"
+        )

@@ -1,0 +1,1 @@
+"""`cuda-build-ext doctor`: check that this machine can build CUDA extensions."""

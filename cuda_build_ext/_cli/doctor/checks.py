@@ -1,0 +1,247 @@
+"""What `cuda-build-ext doctor` finds out. Each check goes on after the others have failed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ... import _pipeline as pipeline
+from ..._cache.store import Store
+from ..._config.read import read_environment, read_settings
+from ..._config.settings import Settings
+from ..._console.reporter import Reporter
+from ..._model.arch import can_run, format_list
+from ..._model.errors import BuildError
+from ..._model.hints import diagnose
+from ..._model.spec import BuildRequest, ExtensionSpec
+from ..._model.toolchain import Toolkit, Unusable
+from ..._probe import launcher
+from ..._probe.process import run_capture
+from ..._select.jobs import SHORT_PASS
+
+_PROGRAM = """
+extern "C" int puts(const char*);
+__global__ void answer(int* out) { *out = 42; }
+int main() {
+  int *device, host = 0;
+  cudaError_t status = cudaMalloc(&device, sizeof host);
+  if (!status) answer<<<1, 1>>>(device), status = cudaGetLastError();
+  if (!status) status = cudaMemcpy(&host, device, sizeof host, cudaMemcpyDeviceToHost);
+  puts(status ? cudaGetErrorString(status) : "the kernel gave a wrong value");
+  return status || host != 42;
+}
+"""
+_NEWER_DRIVER = "update NVIDIA's driver, or install a torch built with CUDA {}"
+
+
+class _Collector(Reporter):
+    def __init__(self) -> None:
+        super().__init__(lambda text: None, quiet=True)
+        self.warnings: dict[str, BuildError] = {}
+
+    def warn(self, message: str) -> None:
+        self.warnings[message] = BuildError(message)
+
+    def concern(self, problem: BuildError, *, strict: bool) -> None:
+        if strict:
+            super().concern(problem, strict=strict)
+        self.warnings[problem.summary] = problem
+
+
+@dataclass
+class Checks:
+    facts: dict[str, Any] = field(default_factory=dict)
+    problems: list[BuildError] = field(default_factory=list)
+    warnings: list[BuildError] = field(default_factory=list)
+
+    def run(self) -> None:
+        reporter, environment = _Collector(), read_environment()
+        settings, torch = Settings(), None
+        with self._check():
+            settings = read_settings(environment, os.getcwd())
+        with self._check():
+            torch = pipeline.installed_torch(environment, settings)
+            if torch is None:
+                raise BuildError(
+                    f"torch is not installed for {sys.executable}", fix="pip install torch"
+                )
+        context = pipeline.BuildContext(environment, settings, reporter, torch)
+        names = (
+            "python torch toolkits toolkit compiler driver gpus targets jobs cache launcher kernel"
+        )
+        self.facts = dict.fromkeys(names.split())
+        for check in (
+            self._python,
+            self._torch,
+            self._gpus,
+            self._jobs,
+            self._cache,
+            self._launcher,
+        ):
+            with self._check():
+                check(context)
+        with self._check():
+            self._toolkits(context)
+            self._kernel(context)
+        self.warnings = list(reporter.warnings.values())
+
+    @contextlib.contextmanager
+    def _check(self) -> Iterator[None]:
+        try:
+            yield
+        except BuildError as error:
+            error.fix = error.fix or "correct that, then run cuda-build-ext doctor again"
+            if all(error.summary != each.summary for each in self.problems):
+                self.problems.append(error)
+
+    def _python(self, context: pipeline.BuildContext) -> None:
+        self.facts["python"] = {"version": platform.python_version(), "path": sys.executable}
+        if not Path(sysconfig.get_path("include"), "Python.h").is_file():
+            fix = "apt install python{}.{}-dev".format(*sys.version_info)
+            raise BuildError("Python's headers are not installed", fix=fix)
+
+    def _torch(self, context: pipeline.BuildContext) -> None:
+        if torch := context.framework:
+            cuda = torch.cuda and str(torch.cuda)
+            self.facts["torch"] = {"version": torch.version, "cuda": cuda, "path": torch.root}
+
+    def _gpus(self, context: pipeline.BuildContext) -> None:
+        gpus, torch = context.gpus, context.framework
+        self.facts["gpus"] = [{"name": each.name, "capability": str(each.arch)} for each in gpus]
+        driver = gpus[0].driver_cuda if gpus else None
+        self.facts["driver"] = driver and {"cuda": str(driver)}
+        if driver and torch and torch.cuda and driver.major < torch.cuda.major:
+            raise BuildError(
+                f"the driver runs CUDA up to {driver}, and {torch} needs {torch.cuda.major}",
+                fix=_NEWER_DRIVER.format(driver.major),
+            )
+
+    def _jobs(self, context: pipeline.BuildContext) -> None:
+        budget = context.budget()
+        self.facts["jobs"] = {
+            "jobs": budget.jobs or budget.slots(SHORT_PASS),
+            **vars(budget.resources),
+        }
+
+    def _cache(self, context: pipeline.BuildContext) -> None:
+        settings = context.settings
+        if settings.cache and settings.cache_dir:
+            store = Store(settings.cache_dir)
+            size = sum(each.size for each in store.usage().values())
+            self.facts["cache"] = {
+                "path": str(store.top),
+                "size": size,
+                "limit": settings.cache_size,
+            }
+            if not (
+                store.prepare_folder(store.folder / "logs") and os.access(store.folder, os.W_OK)
+            ):
+                fix = "export CUDA_BUILD_EXT_CACHE_DIR=$(mktemp -d)"
+                context.reporter.concern(
+                    BuildError(f"the cache {store.top} can't be written", fix=fix), strict=False
+                )
+
+    def _launcher(self, context: pipeline.BuildContext) -> None:
+        if (name := context.settings.launcher) and name != "off":
+            found = launcher.describe(name, 2, context.environment)
+            if isinstance(found, Unusable):
+                raise BuildError(f"{name} doesn't work: {found.why}", fix=f"{name} --start-server")
+            self.facts["launcher"] = {"path": found.command[0], "cluster_cpus": found.cluster_cpus}
+
+    def _toolkits(self, context: pipeline.BuildContext) -> None:
+        self.facts["toolkits"] = listed = list(map(_described, context.installed_toolkits))
+        users = context.users_toolkit
+        if users and all(each["path"] != _described(users)["path"] for each in listed):
+            listed.insert(0, _described(users))
+        wanted = context.framework.cuda if context.framework else None
+        if context.framework and wanted is None:  # note that, and still try the toolkit
+            with self._check():
+                _ = context.toolkit
+            context.framework = None
+        toolkit = context.toolkit
+        closest = f"the closest to torch's CUDA {wanted}" if wanted else "the first found"
+        reason = f"named by {users.origin}" if users else closest
+        self.facts["toolkit"] = {**_described(toolkit), "reason": reason}
+
+    def _kernel(self, context: pipeline.BuildContext) -> None:
+        spec = ExtensionSpec("doctor", "doctor", ("doctor.cu",), base_link_flags=())
+        with self._check():
+            targets = context.targets()
+            self.facts["targets"] = {"list": format_list(targets.archs), "reason": targets.reason}
+            for gpu in context.gpus:
+                if not any(can_run(arch, gpu.arch) for arch in targets.archs):
+                    raise BuildError(
+                        f"the targets {targets} don't cover {gpu.name} ({gpu.arch})",
+                        fix="unset TORCH_CUDA_ARCH_LIST CUDA_BUILD_EXT_ARCHS",
+                    )
+        host = context.host_compiler(spec)
+        self.facts["compiler"] = {
+            "family": host.family,
+            "version": str(host.release),
+            "path": host.path,
+        }
+        # One target, as more would only take time.
+        newest = max(each for each in context.toolkit.archs if not each.suffix and not each.minor)
+        folders = context.toolkit.library_dirs
+        spec = replace(
+            spec,
+            archs="native" if context.gpus else str(newest),
+            link_flags=tuple(
+                word
+                for each in folders
+                if "stubs" not in each
+                for word in ("-Xlinker", "-rpath", "-Xlinker", each)
+            ),
+            uses_framework=False,
+        )
+        context.settings = replace(
+            context.settings,
+            cache=False,
+            launcher=None,
+            force_archs=None,
+            timeline=None,
+            verify=False,
+            compile_commands=False,
+        )
+        with tempfile.TemporaryDirectory(prefix="cuda-build-ext-") as folder:
+            Path(folder, "doctor.cu").write_text(_PROGRAM)
+            self.facts["kernel"] = "failed to compile"
+            pipeline.build(BuildRequest(folder, (spec,)), context)
+            self.facts["kernel"] = "compiled, and not run: no GPU is visible"
+            if context.gpus:
+                self._launch(os.path.join(folder, "doctor"), context)
+
+    def _launch(self, program: str, context: pipeline.BuildContext) -> None:
+        answer = run_capture([program], context.environment)
+        self.facts["kernel"] = "compiled and ran" if answer.ok else "compiled, and failed to run"
+        if not answer.ok:
+            found = diagnose(answer.text)
+            causes = [f"cause: {found.cause}"] if found else []
+            fix = (
+                "nvidia-smi  (it shows whether the driver works, and the newest CUDA that it runs)"
+            )
+            raise BuildError(f"the kernel failed: {answer.last_line}", *causes, fix=fix)
+
+
+def _described(toolkit: Toolkit | Unusable) -> dict[str, str | None]:
+    if isinstance(toolkit, Unusable):
+        return {
+            "version": None,
+            "path": toolkit.path,
+            "origin": toolkit.origin,
+            "fault": toolkit.why,
+        }
+    return {
+        "version": str(toolkit.release),
+        "path": toolkit.root,
+        "origin": toolkit.origin,
+        "fault": None,
+    }

@@ -1,0 +1,119 @@
+"""`cuda-build-ext init [FOLDER]`"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import json
+import keyword
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from .. import _resources
+from .._console.reporter import write_message
+from .._model.errors import BuildError
+
+_FILES = {
+    "pyproject.toml": "pyproject.toml.in",
+    "@PACKAGE@/__init__.py": "package.py.in",
+    "csrc/axpy.cu": "axpy.cu.in",
+    "tests/test_axpy.py": "test_axpy.py.in",
+    ".github/workflows/wheels.yml": "wheels.yml.in",
+    ".gitignore": "gitignore.in",
+}
+# setuptools never takes these for a package, or they would shadow what the project needs.
+_RESERVED = ("test", "tests", "build", "dist", "docs", "csrc", "src", "torch", "examples", "tools")
+
+
+def add_to(subcommands: Any) -> None:
+    parser = subcommands.add_parser("init", help="write a small working project")
+    parser.add_argument("folder", nargs="?", type=Path, default=Path(), metavar="FOLDER")
+    parser.add_argument("--name", help="the project's name (default: the folder's)")
+    parser.add_argument(
+        "--from",
+        dest="url",
+        metavar="URL",
+        help="where builds get cuda-build-ext (default: where this copy came from)",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    folder: Path = arguments.folder
+    name = arguments.name or folder.resolve().name
+    package = re.sub(r"[-.]", "_", name).lower()
+    is_valid = re.fullmatch(r"[A-Za-z](?:[\w.-]*[A-Za-z0-9])?", name, re.ASCII)
+    if not is_valid or keyword.iskeyword(package) or package in _RESERVED:
+        raise BuildError(f"{name!r} can't name a package", fix="add --name my-kernels")
+    requirement = _requirement(arguments.url or _own_origin())
+    values = {"NAME": name, "PACKAGE": package, "REQUIREMENT": json.dumps(requirement)}
+
+    def filled(text: str) -> str:
+        return re.sub(r"@([A-Z]+)@", lambda found: values[found[1]], text)
+
+    files = {folder / filled(path): template for path, template in _FILES.items()}
+    if os.path.lexists(folder / ".gitignore"):  # a new repository often has one
+        del files[folder / ".gitignore"]
+    if taken := [path for path in files if _is_blocked(path)]:
+        raise BuildError(
+            "nothing was written, as these are in the way",
+            *map(str, taken),
+            fix="name a new folder",
+        )
+    try:
+        for path, template in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("x", encoding="utf-8") as file:
+                file.write(
+                    filled(
+                        Path(_resources.__file__)
+                        .with_name("project")
+                        .joinpath(template)
+                        .read_text()
+                    )
+                )
+            print(path)
+    except OSError as error:
+        raise BuildError(f"the project can't be written: {error}") from None
+    if "file://" in requirement:
+        write_message(f"note: for CI, replace {requirement} in pyproject.toml by a git URL\n")
+    write_message(f"next: cd {shlex.quote(str(folder))} && pip install -e . && pytest\n")
+
+
+def _is_blocked(path: Path) -> bool:
+    return os.path.lexists(path) or any(
+        each.exists() and not each.is_dir() for each in path.parents
+    )
+
+
+def _requirement(url: str) -> str:
+    """Never the bare name: on an index, that would be whatever a stranger has published."""
+    if os.path.exists(url):
+        url = Path(url).resolve().as_uri()
+    elif url.endswith(".git") and not url.startswith("git+"):
+        url = f"git+{url}"
+    try:
+        if "://" in url:
+            return f"cuda-build-ext @ {Requirement(f'cuda-build-ext @ {url}').url}"
+    except InvalidRequirement:
+        pass
+    raise BuildError(f"--from: {url!r} is neither a URL nor an existing path")
+
+
+def _own_origin() -> str:
+    for distribution in importlib.metadata.distributions(name="cuda-build-ext"):
+        if text := distribution.read_text("direct_url.json"):
+            origin = json.loads(text)
+            if vcs := origin.get("vcs_info"):
+                url = origin["url"].replace("file:///", "file://localhost/")
+                return f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+            return str(origin["url"])
+    raise BuildError(
+        "it isn't recorded where this cuda-build-ext was installed from",
+        fix="add --from with its git URL or folder",
+    )

@@ -1,0 +1,139 @@
+"""Find the libraries that a wheel, a path or a module's name stands for."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import io
+import os
+import re
+import sys
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import IO
+
+from ..._model.build_record import RECORD_FILE, BuildRecord
+from ..._model.errors import BuildError
+from ..._probe.elf import Library, read_library
+
+MAX_LIBRARY_SIZE = 4 * 1024**3  # unpacked, in a wheel
+_MAX_TEXT_SIZE = 16 * 1024**2
+_IS_LIBRARY = re.compile(r"\.so(?:\.[\d.]+)?$")
+
+
+@dataclass
+class Artifact:
+    name: str
+    libraries: dict[str, Library] = field(default_factory=dict)  # by path
+    record: BuildRecord | None = None
+    metadata: str = ""  # of its distribution
+    is_wheel: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, path: str, file: IO[bytes]) -> None:
+        try:
+            self.libraries[path] = read_library(file)
+        except BuildError as error:
+            raise BuildError(f"{path}: {error.summary}") from None
+
+    def add_record(self, text: str | bytes | None) -> None:
+        try:
+            self.record = BuildRecord.from_json(text) if text else None
+        except BuildError as error:
+            self.notes.append(error.summary)
+
+
+def find_artifact(name: str) -> Artifact:
+    artifact = Artifact(name)
+    try:
+        if os.path.isfile(name) and name.endswith(".whl"):
+            _read_wheel(artifact)
+        else:
+            for path in _paths(name):
+                with path.open("rb") as file:
+                    artifact.add(str(path), file)
+            _read_distribution(artifact)
+    except (OSError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
+        raise BuildError(f"{name} can't be read: {error}") from None
+    if not artifact.libraries:
+        raise BuildError(f"{name} holds no shared library for Linux")
+    return artifact
+
+
+def _read_wheel(artifact: Artifact) -> None:
+    artifact.is_wheel = True
+    with zipfile.ZipFile(artifact.name) as archive:
+        for member in archive.infolist():
+            name = member.filename
+            is_text = name.endswith((".dist-info/METADATA", f".dist-info/{RECORD_FILE}"))
+            if not (is_text or _IS_LIBRARY.search(name)):
+                continue
+            if member.file_size > (limit := _MAX_TEXT_SIZE if is_text else MAX_LIBRARY_SIZE):
+                raise BuildError(f"{name} unpacks to more than {limit // 1024**2} MiB")
+            if member.flag_bits & 1:
+                raise BuildError(f"{name} is encrypted")
+            data = archive.read(member)
+            if name.endswith(RECORD_FILE):
+                artifact.add_record(data)
+            elif is_text:
+                artifact.metadata = data.decode(errors="replace")
+            else:
+                artifact.add(name, io.BytesIO(data))
+
+
+def _paths(name: str) -> list[Path]:
+    if os.path.isfile(name):
+        return [Path(name).absolute()]
+    if os.path.isdir(name):
+        return list(_libraries_under(Path(name).absolute()))
+    spec = _find_spec(name) if all(part.isidentifier() for part in name.split(".")) else None
+    if spec is None:
+        raise BuildError(f"{name} is no file, and no module of {sys.executable}")
+    folders = [Path(each) for each in spec.submodule_search_locations or ()]
+    found = [path for folder in folders for path in _libraries_under(folder)]
+    # Our import check is a package beside the library that it stands for.
+    found += [path for folder in folders for path in folder.parent.glob(f"{folder.name}.*so")]
+    return found or [Path(each) for each in [spec.origin or ""] if _IS_LIBRARY.search(each)]
+
+
+def _libraries_under(folder: Path) -> Iterator[Path]:
+    paths = sorted(folder.rglob("*.so*"))
+    return (each for each in paths if _IS_LIBRARY.search(each.name) and each.is_file())
+
+
+def _find_spec(name: str) -> ModuleSpec | None:
+    """`importlib.util.find_spec` would run the packages that hold it."""
+    spec = None
+    parts = name.split(".")
+    for depth in range(1, len(parts) + 1):
+        if spec is not None and spec.submodule_search_locations is None:
+            return None
+        folders = spec and list(spec.submodule_search_locations or ())
+        # By its last part alone, as a namespace package looks for its imported parent.
+        wanted = parts[depth - 1]
+        finders = [importlib.machinery.PathFinder] if spec else sys.meta_path
+        spec = next(filter(None, (each.find_spec(wanted, folders) for each in finders)), None)
+        if spec is None:
+            return None
+        if spec.origin is None and folders:
+            inside = (os.path.join(each, wanted) for each in folders)
+            spec.submodule_search_locations = list(filter(os.path.isdir, inside))
+    return spec
+
+
+def _read_distribution(artifact: Artifact) -> None:
+    """The one whose list of files has the first library."""
+    for path in list(map(Path, artifact.libraries))[:1]:
+        for site in path.parents:
+            wanted = f"{path.relative_to(site).as_posix()},"
+            for listing in site.glob("*.dist-info/RECORD"):
+                with contextlib.suppress(OSError, ValueError):
+                    if f"\n{wanted}" in f"\n{listing.read_text()}":
+                        distribution = importlib.metadata.PathDistribution(listing.parent)
+                        artifact.metadata = distribution.read_text("METADATA") or ""
+                        artifact.add_record(distribution.read_text(RECORD_FILE))
+                        return

@@ -1,0 +1,115 @@
+"""`cuda-build-ext inspect WHEEL|LIBRARY|MODULE [--json]`"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from ..._context import current_context
+from ..._probe.fatbin import cuda_of_ptx
+from ..._probe.loader import Loader
+from .. import layout
+
+if TYPE_CHECKING:
+    from ..._probe.elf import Library
+    from .artifact import Artifact
+
+
+def add_to(subcommands: Any) -> None:
+    parser = subcommands.add_parser(
+        "inspect",
+        help="show what a binary was built for, and whether it works here",
+        description="Nothing in it is run. The exit status is 1 if it can't load or run here.",
+    )
+    parser.add_argument("subject", metavar="WHEEL|LIBRARY|MODULE")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from . import artifact as artifacts
+    from . import verdict
+
+    artifact = artifacts.find_artifact(arguments.artifact)
+    context = current_context(quiet=True)
+    loading = verdict.load_problems(artifact, context.framework, Loader(context.environment))
+    running = verdict.run_problems(artifact, context.gpus)
+    has_device_code = any(each.images for each in artifact.libraries.values())
+    is_unknown = has_device_code and not context.gpus
+    report = {
+        "format": layout.JSON_FORMAT,
+        "subject": artifact.name,
+        **_built_for(artifact),
+        "libraries": [_contents(path, each) for path, each in artifact.libraries.items()],
+        "loads": not loading,
+        "runs": False if loading or running else None if is_unknown else True,
+        "gpus": [f"{each.name} ({each.arch})" for each in context.gpus],
+        "notes": artifact.notes,
+        "problems": layout.as_json([*loading, *running]),
+    }
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    else:
+        layout.print_rows([*_rows(report), *layout.problem_rows([*loading, *running])])
+    return 1 if loading or running else 0
+
+
+def _contents(path: str, library: Library) -> dict[str, object]:
+    archs = sorted({image.arch for images in library.images for image in images})
+    return {
+        "path": path,
+        "targets": [str(each) for each in archs if not each.ptx],
+        "ptx": [str(each.with_ptx(False)) for each in archs if each.ptx],
+        "needs": library.needed,
+    }
+
+
+def _built_for(artifact: Artifact) -> dict[str, object]:
+    """From our record, or else as far as the binaries and the metadata tell."""
+    if record := artifact.record:
+        torch = f"{record.stable_abi} or newer" if record.stable_abi else record.torch
+        return {
+            "torch": torch,
+            "cuda": record.toolkit,
+            "cxx11_abi": record.cxx11_abi,
+            "has_record": True,
+        }
+    libraries = artifact.libraries.values()
+    needed = " ".join(name for each in libraries for name in each.needed)
+    images = [image for each in libraries for source in each.images for image in source]
+    of_ptx = [str(cuda_of_ptx(each.ptx_version)) for each in images if each.ptx_version]
+    label = re.search(r"(?m)^Version: \S*\+\S*?(?:torch|pt)(\d)\.?(\d{1,2})", artifact.metadata)
+    pin = re.search(r"(?m)^Requires-Dist: torch ?\(?[=~]= ?(\d+)\.(\d+)", artifact.metadata)
+    stated = label or pin
+    symbols = " ".join(name for each in libraries for name in each.undefined)
+    has_old_strings = re.search(r"\b_ZNK?Ss", symbols) is not None
+    return {
+        "torch": stated and f"{stated[1]}.{stated[2]}",
+        "cuda": next(iter([*of_ptx, *re.findall(r"libcudart\S*\.so\.(\d+)", needed)]), None),
+        "cxx11_abi": True if "__cxx11" in symbols else False if has_old_strings else None,
+        "has_record": False,
+    }
+
+
+def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    abi = {True: ", C++11 ABI", False: ", old C++ ABI", None: ""}[report["cxx11_abi"]]
+    yield "torch", f"{report['torch'] or 'not stated'}{abi}"
+    yield "CUDA", report["cuda"] or "none, or not stated"
+    for library in report["libraries"]:
+        yield "library", os.path.basename(library["path"])
+        code = [f"{kind} {' '.join(library[key])}" for kind, key in _KINDS if library[key]]
+        yield "", "; ".join(code) or "no device code"
+    yield from (("note", each) for each in report["notes"])
+    yield "loads", "yes" if report["loads"] else "no"
+    gpus = f", on {', '.join(report['gpus'])}" if report["gpus"] else ""
+    yield (
+        "runs",
+        {True: f"yes{gpus}", False: "no", None: "unknown: no GPU is visible"}[report["runs"]],
+    )
+
+
+_KINDS = (("machine code for", "targets"), ("PTX for", "ptx"))

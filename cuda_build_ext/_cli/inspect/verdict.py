@@ -1,0 +1,158 @@
+"""Whether a subject's libraries load under this Python and torch, and run on these GPUs."""
+
+from __future__ import annotations
+
+import glob
+import os
+import platform
+import re
+import sysconfig
+from collections.abc import Iterator, Sequence
+
+from packaging.tags import sys_tags
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
+from ..._model.arch import can_run
+from ..._model.errors import BuildError
+from ..._model.hints import REINSTALL, diagnose
+from ..._model.toolchain import Framework, Gpu
+from ..._probe import elf
+from ..._probe.fatbin import Image, cuda_of_ptx
+from ..._probe.loader import Loader
+from ..._setuptools.import_check import mismatch
+from .artifact import Artifact
+
+_TORCH_LIBRARY = re.compile(r"lib(?:c10|torch)\w*\.so")
+_TORCH_SYMBOL = re.compile(
+    r"_Z(?:T[VIS]|GV|T[HW])?NK?(?:3c10|2at|5torch|6caffe2|4c10d)|aoti_torch_"
+)
+
+
+def load_problems(artifact: Artifact, torch: Framework | None, loader: Loader) -> list[BuildError]:
+    problems = list(_wheel_problems(artifact))
+    if artifact.record and torch:
+        cuda = torch.cuda and str(torch.cuda)
+        if why := mismatch(vars(artifact.record), torch.version, cuda, torch.has_cxx11_abi):
+            problems.append(BuildError(why, fix=REINSTALL))
+    for path, library in artifact.libraries.items():
+        if not problems:  # one cause is enough, and the rest usually follow from it
+            problems += _library_problems(path, library, artifact, torch, loader)
+    return problems[:1]
+
+
+def _wheel_problems(artifact: Artifact) -> Iterator[BuildError]:
+    try:
+        tags = (
+            parse_wheel_filename(os.path.basename(artifact.name))[3] if artifact.is_wheel else None
+        )
+    except InvalidWheelFilename:
+        return
+    if tags and tags.isdisjoint(sys_tags()):
+        yield BuildError(
+            f"it is for {min(map(str, tags))}, and this Python is {next(sys_tags())}", fix=REINSTALL
+        )
+
+
+def _library_problems(
+    path: str, library: elf.Library, artifact: Artifact, torch: Framework | None, loader: Loader
+) -> Iterator[BuildError]:
+    name = os.path.basename(path)
+    built_for = re.search(r"\.(cpython-\w+)-", name)
+    if library.machine != platform.machine():
+        yield BuildError(f"{name} is for {library.machine} processors", fix=REINSTALL)
+    elif built_for and f".{built_for[1]}-" not in sysconfig.get_config_var("EXT_SUFFIX"):
+        yield BuildError(f"{name} is for another Python: {built_for[1]}", fix=REINSTALL)
+    elif torch is None and any(map(_TORCH_LIBRARY.fullmatch, library.needed)):
+        yield BuildError(f"{name} needs torch, which is not installed", fix="pip install torch")
+    else:
+        folders = _search_folders(path, library, artifact, torch)
+        bundled = set(map(os.path.basename, artifact.libraries))
+        found = {each: loader.find(each, folders) for each in library.needed if each not in bundled}
+        yield from _dependency_problems(name, library, found)
+        if torch is not None:
+            yield from _symbol_problems(name, library, artifact, torch)
+
+
+def _search_folders(
+    path: str, library: elf.Library, artifact: Artifact, torch: Framework | None
+) -> list[str]:
+    site = os.path.dirname(torch.root) if torch else sysconfig.get_path("platlib")
+    origin = os.path.dirname(os.path.join(site, path) if artifact.is_wheel else path)
+    own = [re.sub(r"\$\{?ORIGIN\}?", lambda _: origin, each) for each in library.run_paths]
+    # Importing torch loads these.
+    with_torch = (
+        [*torch.library_dirs, *glob.glob(f"{glob.escape(site)}/nvidia/*/lib")] if torch else []
+    )
+    return [*with_torch, *own]
+
+
+def _dependency_problems(
+    name: str, library: elf.Library, found: dict[str, str | None]
+) -> Iterator[BuildError]:
+    for needed, path in found.items():
+        if path is None and _TORCH_LIBRARY.fullmatch(needed):
+            fix = "pip install --force-reinstall torch  (PyPI's has CUDA on Linux)"
+            yield BuildError(f"{name} needs {needed}, which this torch lacks", fix=fix)
+        elif path is None:
+            is_driver = needed.startswith("libcuda.so")
+            fix = "install NVIDIA's driver" if is_driver else "add its folder to LD_LIBRARY_PATH"
+            yield _explained(f"{name}: {needed}: cannot open shared object file", fix)
+        elif wanted := library.versions_needed.get(needed):
+            if lacking := sorted(set(wanted) - elf.versions_defined(path)):
+                yield _explained(f"{path}: version `{lacking[-1]}' not found", REINSTALL)
+
+
+def _symbol_problems(
+    name: str, library: elf.Library, artifact: Artifact, torch: Framework
+) -> Iterator[BuildError]:
+    missing = list(filter(_TORCH_SYMBOL.match, library.undefined))
+    paths = [path for each in torch.library_dirs for path in glob.glob(f"{glob.escape(each)}/*.so")]
+    for path in (*paths, *(() if artifact.is_wheel else artifact.libraries)):
+        missing = missing and elf.not_defined_in(path, missing)
+    is_bundled = artifact.is_wheel and set(library.needed) & set(
+        map(os.path.basename, artifact.libraries)
+    )
+    if missing and not is_bundled:  # a library beside it may add to torch's namespaces
+        more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
+        yield _explained(f"{name}: undefined symbol: {missing[0]}{more}", REINSTALL)
+
+
+def run_problems(artifact: Artifact, gpus: Sequence[Gpu]) -> list[BuildError]:
+    problems: dict[Gpu, BuildError] = {}
+    for gpu in dict.fromkeys(gpus):
+        for path, library in artifact.libraries.items():
+            sources = list(filter(_has_kernels, library.images))
+            faults = [why for images in sources if (why := _fault(images, gpu))]
+            if faults:
+                some = f"{len(faults)} of the {len(sources)} sources of " * (
+                    len(faults) < len(sources)
+                )
+                where = f"{gpu.name} ({gpu.arch}), in {some}{os.path.basename(path)}"
+                problems.setdefault(gpu, _explained(f"{where}: {faults[0]}", REINSTALL))
+    return list(problems.values())
+
+
+def _has_kernels(images: Sequence[Image]) -> bool:
+    machine_code = [each for each in images if not each.arch.ptx]
+    return not (machine_code and all(each.is_empty for each in machine_code))
+
+
+def _fault(images: Sequence[Image], gpu: Gpu) -> str | None:
+    """In the words of CUDA's own error."""
+    fitting = [each for each in images if can_run(each.arch, gpu.arch)]
+    if not fitting:
+        return "no kernel image is available"
+    needs = [cuda_of_ptx(each.ptx_version) for each in fitting if each.ptx_version]
+    if gpu.driver_cuda and len(needs) == len(fitting) and min(needs) > gpu.driver_cuda:
+        return (
+            "the PTX was compiled with an unsupported toolchain "
+            f"(CUDA {min(needs)}, and the driver has {gpu.driver_cuda})"
+        )
+    return None
+
+
+def _explained(message: str, usual_fix: str) -> BuildError:
+    found = diagnose(message)
+    if found is None:
+        return BuildError(message, fix=usual_fix)
+    return BuildError(message, f"cause: {found.cause}", fix=found.fix)

@@ -1,0 +1,113 @@
+"""`cuda-build-ext run [--arch LIST] -- COMMAND…`"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from .._config.environment import RUN_VARIABLE
+from .._console import stderr_forwarding
+from .._console.reporter import write_message
+from .._context import current_context
+from .._model.arch import ArchList, format_list
+from .._model.errors import BuildError
+from .._model.toolchain import Toolkit
+from .._pipeline import BuildContext
+from .._probe.process import find_programs, search_path
+from .._select.toolkit import best
+
+_HOOK = Path(__file__).parents[1] / "_run" / "site"
+# The command may use another Python than ours, or an isolated environment.
+_LENT = "cuda_build_ext ninja packaging psutil rich markdown_it mdurl pygments tomli"
+
+
+def add_to(subcommands: Any) -> None:
+    parser = subcommands.add_parser(
+        "run",
+        help="run a command in which torch's extension builder is ours",
+        usage="%(prog)s [--arch LIST] -- COMMAND...",
+        epilog="example: %(prog)s -- pip install --no-build-isolation .",
+    )
+    parser.add_argument("--arch", metavar="LIST", help="GPU targets, even over the project's own")
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command:
+        fix = "cuda-build-ext run -- pip install --no-build-isolation ."
+        raise BuildError("run needs a command", fix=fix)
+    context = current_context(quiet=True)
+    variables = {**context.environment.variables, **_variables(context, arguments.arch)}
+    program = shutil.which(command[0], path=variables.get("PATH"))
+    if program is None:  # with a shell's exit statuses
+        exists = os.path.exists(command[0])
+        write_message(
+            f"error: {command[0]}: {'not a program' if exists else 'command not found'}\n"
+        )
+        return 126 if exists else 127
+    torch = context.framework and context.framework.version
+    variables[RUN_VARIABLE] = json.dumps(
+        {"packages": _packages(), "stderr": stderr_forwarding.start(), "torch": torch}
+    )
+    if sys.platform == "win32":  # where exec starts a new process and returns at once
+        return subprocess.call([program, *command[1:]], env=variables)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execve(program, command, variables)
+    except OSError as error:
+        write_message(f"error: {command[0]}: {error.strerror}\n")
+        return 126
+
+
+def _variables(context: BuildContext, arch: str | None) -> dict[str, str]:
+    environment, say = context.environment, context.reporter.notice
+    paths = filter(None, (str(_HOOK), environment.variables.get("PYTHONPATH")))
+    variables = {"PYTHONPATH": os.pathsep.join(paths)}
+    if arch is not None:
+        # Only a keyword needs a toolkit, and the command's Python may have another than ours.
+        typed = ArchList.parse(arch)
+        is_spelled_out = not (typed.keywords or typed.families)
+        archs = (
+            typed.archs
+            if is_spelled_out
+            else context.target_chooser.from_list(arch, "--arch").archs
+        )
+        for name in ("CUDA_BUILD_EXT_FORCE_ARCHS", "TORCH_CUDA_ARCH_LIST"):
+            variables[name] = format_list(archs)
+    torch = context.framework
+    if torch is not None and torch.cuda is None:
+        if not torch.is_rocm:
+            context.reporter.warn(f"{torch} is a CPU-only build, so no CUDA code can be built")
+        return variables
+    toolkit = context.users_toolkit or best(
+        context.installed_toolkits, torch.cuda if torch else None
+    )
+    if not isinstance(toolkit, Toolkit):
+        context.reporter.warn(
+            "no working nvcc was found; cuda-build-ext doctor says how to get one"
+        )
+        return variables
+    if "FORCE_CUDA" not in environment.variables and not context.gpus:
+        variables["FORCE_CUDA"] = "1"
+        say("setting FORCE_CUDA=1, as there is a toolkit and no GPU")
+    if not find_programs("nvcc", environment):  # many a setup.py looks for it there
+        folder = os.path.dirname(toolkit.nvcc)
+        variables["PATH"] = os.pathsep.join([*search_path(environment), folder])
+        say(f"adding {folder} to PATH")
+    return variables
+
+
+def _packages() -> dict[str, str]:
+    specs = filter(None, map(importlib.util.find_spec, _LENT.split()))
+    return {each.name: str(Path(each.origin).parents[1]) for each in specs if each.origin}

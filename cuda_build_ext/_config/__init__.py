@@ -1,0 +1,1 @@
+"""Read the settings, the environment and declared extensions."""

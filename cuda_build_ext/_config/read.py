@@ -1,0 +1,106 @@
+"""The one reader of `os.environ`, and of the other places where settings are written."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from .._model.errors import SettingError
+from .environment import Environment
+from .settings import VARIABLE_PREFIX, Settings
+from .tables import TypedNumber, key_names, unknown_key
+
+if TYPE_CHECKING:
+    from .declared import DeclaredExtension
+
+_PLACE = "pyproject.toml: tool.cuda-build-ext"
+_LISTED = "extensions"
+
+
+def read_environment() -> Environment:
+    return Environment(dict(os.environ))
+
+
+@contextmanager
+def exported(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set variables for torch's builder, which takes its choices in no other way."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def read_settings(
+    environment: Environment,
+    project: str | None = None,
+    options: Mapping[str, object] | None = None,
+) -> Settings:
+    """The environment overrides `options`, which override the project's pyproject.toml."""
+    settings = Settings()
+    if project is not None:
+        table = {name: value for name, value in _project_table(project).items() if name != _LISTED}
+        if unknown := [name for name in table if name.lower().startswith("ext")]:
+            raise unknown_key(f"{_PLACE}.{unknown[0]}", unknown[0], [_LISTED])
+        settings = settings.updated(table, lambda key: f"{_PLACE}.{key}")
+    settings = settings.updated(options or {}, lambda key: f"the option {key}")
+    variables = {
+        name: value for name in key_names(Settings) if (value := environment.get(_variable(name)))
+    }
+    settings = settings.updated(variables, _variable)
+    folder = settings.cache_dir or _users_cache(environment)
+    folder = os.path.join(project or "", os.path.expanduser(folder))
+    timeline = settings.timeline and os.path.abspath(os.path.expanduser(settings.timeline))
+    return replace(settings, cache_dir=os.path.abspath(folder), timeline=timeline)
+
+
+def _users_cache(environment: Environment) -> str:
+    """Only Linux has a cache, and a library for this would take a tenth of a warm JIT load."""
+    named = environment.get("XDG_CACHE_HOME") or ""
+    return os.path.join(named if os.path.isabs(named) else "~/.cache", "cuda-build-ext")
+
+
+def _variable(setting: str) -> str:
+    return VARIABLE_PREFIX + setting.upper().replace("-", "_")
+
+
+def declared_extensions(project: str) -> tuple[DeclaredExtension, ...]:
+    from .declared import read_extensions
+
+    return read_extensions(_project_table(project).get(_LISTED, []), f"{_PLACE}.{_LISTED}")
+
+
+def _project_table(project: str) -> Mapping[str, Any]:
+    # Imported here, as a warm JIT load has 50 ms and reads no project.
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    path = os.path.join(project, "pyproject.toml")
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            document = tomllib.loads(file.read(), parse_float=TypedNumber)
+    except FileNotFoundError:
+        return {}
+    except UnicodeDecodeError:
+        raise SettingError(f"{path} is not UTF-8 text", fix="save it as UTF-8") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise SettingError(f"{path} can't be read: {error}") from None
+    tools = document.get("tool")
+    for name, table in tools.items() if isinstance(tools, dict) else ():
+        if name.lower().replace("_", "-") == "cuda-build-ext":
+            if name != "cuda-build-ext":
+                raise unknown_key(f"pyproject.toml: tool.{name}", name, ["cuda-build-ext"])
+            if not isinstance(table, dict):
+                raise SettingError(f"{_PLACE} must be a table")
+    return tools.get("cuda-build-ext", {}) if isinstance(tools, dict) else {}

@@ -1,0 +1,53 @@
+"""The settings of `[tool.cuda-build-ext]`, `-C` and `CUDA_BUILD_EXT_<NAME>`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from .._model.release import Release
+from .tables import ARCHS, RELEASE, SECONDS, SIZE, SWITCH, TEXT, key, read_table
+
+VARIABLE_PREFIX = "CUDA_BUILD_EXT_"
+
+
+@dataclass(frozen=True, eq=False, repr=False)  # each costs a warm JIT load half a millisecond
+class Settings:
+    archs: str | None = key(None, ARCHS, "GPU targets. `TORCH_CUDA_ARCH_LIST` sets this too.")
+    force_archs: str | None = key(
+        None, ARCHS, "GPU targets that override the project's own. `run --arch` sets this."
+    )
+    min_cuda: Release | None = key(None, RELEASE, "The oldest toolkit that may be used.")
+    system_toolkits: bool = key(
+        True, SWITCH, "Look for toolkits in `/usr/local`, `/opt` and the like."
+    )
+    strict: bool = key(False, SWITCH, "Fail on a minor CUDA mismatch or a dropped target.")
+    verbose: bool = key(False, SWITCH, "Print commands, and why each file is rebuilt.")
+    cache: bool = key(True, SWITCH, "Reuse objects and libraries from earlier builds.")
+    cache_dir: str | None = key(None, TEXT, "The cache's folder, if not the user's cache folder.")
+    cache_size: int = key(5 * 1024**3, SIZE, "The most that the cache may hold.")
+    trust_cache: bool = key(False, SWITCH, "JIT: load from a cache that other users can write to.")
+    fast: bool = key(True, SWITCH, "Use the fast compile path.")
+    verify: bool = key(False, SWITCH, "Compile both ways and compare the machine code.")
+    launcher: str | None = key(
+        None, TEXT, "`sccache`, `ccache` or another program to run compilers through, or `off`."
+    )
+    launcher_timeout: float = key(
+        30, SECONDS, "How long sccache may leave a tiny request unanswered, in seconds."
+    )
+    timeline: str | None = key(None, TEXT, "A file for the build's timeline, for Perfetto.")
+    compile_commands: bool = key(False, SWITCH, "Write `compile_commands.json` for clangd.")
+    torch_python: str | None = key(
+        None, TEXT, "Backend: the Python, or its environment's folder, whose torch to build for."
+    )
+    cpu_only: bool = key(False, SWITCH, "Backend: build each extension's `cpu` variant.")
+    skip: bool = key(False, SWITCH, "Backend: compile nothing, and package only the Python files.")
+    import_check: bool = key(True, SWITCH, "Backend: load and check torch before each extension.")
+    local_version: bool = key(False, SWITCH, "Backend: add a label such as `+cu130torch2.14`.")
+    manylinux: bool = key(False, SWITCH, "Backend: repair and retag the wheel with auditwheel.")
+    prebuilt: str | None = key(
+        None, TEXT, "Backend: a URL or folder with wheels to try first, or `off`."
+    )
+
+    def updated(self, values: Mapping[str, object], place: Callable[[str], str]) -> Settings:
+        return replace(self, **read_table(Settings, values, place))

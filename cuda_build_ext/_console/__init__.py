@@ -1,0 +1,1 @@
+"""Print messages to the user."""

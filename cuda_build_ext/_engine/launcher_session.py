@@ -1,0 +1,96 @@
+"""The launcher as one build uses it. When its servers fail, the build goes on without it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from .._cache.keys import untracked_flag
+from .._config.environment import Environment
+from .._config.settings import Settings
+from .._console.reporter import Reporter
+from .._model.plan import CompileCommand
+from .._model.release import Release
+from .._model.toolchain import Compiler, Launcher, Unusable
+from .._probe import launcher as probe
+
+# Their results depend on the machine that compiles, or on files that the launcher doesn't see.
+_LOCAL_ONLY = re.compile(r"=native\b|^-fplugin|^-fsanitize.*list=|^-Wa,|^-x")
+# From this release, nvcc's dry run has a word that sccache takes for the input file.
+_NVCC_CONFUSES_SCCACHE = Release(13, 3)
+# It knows cicc and ptxas from the first. The second fails on nvcc's PTX-only targets.
+_SCCACHE_KNOWS_STEPS, _SCCACHE_MISREADS_NVCC = Release(0, 10), Release(0, 18)
+
+
+def is_wanted(settings: Settings) -> bool:
+    return settings.launcher not in (None, "off") and not settings.verify
+
+
+class LauncherSession:
+    def __init__(self, settings: Settings, environment: Environment, reporter: Reporter) -> None:
+        self._settings = settings
+        self._environment = environment
+        self._reporter = reporter
+        self._faults_before = 0
+        self._has_warned = False
+        self.launcher: Launcher | None = None
+
+    def connect(self, compiler: Compiler) -> None:
+        settings = self._settings
+        if not (settings.launcher and is_wanted(settings)):
+            return
+        found = probe.describe(settings.launcher, settings.launcher_timeout, self._environment)
+        if isinstance(found, Unusable):
+            self.give_up(found.why)
+        elif found.kind == "sccache" and found.release < _SCCACHE_KNOWS_STEPS:
+            self.give_up(f"{found.release} is too old for CUDA; pip install --upgrade sccache")
+        else:
+            self.launcher = replace(found, canary_compiler=compiler.path)
+            if found.kind == "sccache":
+                self._faults_before = probe.faults(found, self._environment)
+            if found.cluster_cpus == 0:
+                self._warn("its scheduler is down or has no build server")
+            cluster = f", with a cluster of {found.cluster_cpus} CPUs" * bool(found.cluster_cpus)
+            self._reporter.info(f"compiling through {found.command[0]}{cluster}")
+
+    @property
+    def remote_jobs(self) -> int:
+        return (self.launcher and self.launcher.cluster_cpus) or 0
+
+    def for_steps(self, compile: CompileCommand) -> Launcher | None:
+        """The launcher, if it may have this source's preprocessed text."""
+        words = [word for flag in compile.flags for word in (flag, *flag.split("=", 1)[1:])]
+        is_local = untracked_flag(compile.flags) or any(map(_LOCAL_ONLY.search, words))
+        return None if is_local else self.launcher
+
+    def for_plain(self, compile: CompileCommand) -> Launcher | None:
+        """The launcher, if it may have this source when the fast path doesn't take it."""
+        launcher = self.for_steps(compile)
+        if launcher is None or compile.toolkit is None:
+            return launcher if compile.source.endswith((".cpp", ".cc", ".cxx")) else None
+        why = ""
+        if launcher.kind == "ccache":
+            why = "ccache misses edits that only one of nvcc's passes sees"
+        elif launcher.kind == "sccache" and (
+            compile.toolkit.release >= _NVCC_CONFUSES_SCCACHE
+            or launcher.release >= _SCCACHE_MISREADS_NVCC
+        ):
+            why = f"sccache {launcher.release} misreads the steps of nvcc {compile.toolkit.release}"
+        if why:
+            self._reporter.info(f"plain nvcc runs without the launcher: {why}")
+        return None if why else launcher
+
+    def give_up(self, why: str) -> None:
+        self.launcher = None
+        self._warn(why)
+
+    def finish(self) -> None:
+        launcher = self.launcher
+        if launcher and launcher.kind == "sccache":
+            if probe.faults(launcher, self._environment) > self._faults_before:
+                self._warn("a cache or build server failed; see sccache --show-stats")
+
+    def _warn(self, why: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            self._reporter.warn(f"compiling locally in place of {self._settings.launcher}: {why}")

@@ -1,0 +1,44 @@
+"""What a wheel's binaries were built for. docs/wheels.md describes the format."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+
+from .errors import BuildError
+
+RECORD_FILE = "cuda-build-ext.json"
+RECORD_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class BuildRecord:
+    torch: str
+    torch_cuda: str | None  # None where no extension uses CUDA
+    toolkit: str | None
+    cxx11_abi: bool
+    stable_abi: str | None  # the oldest torch, where every extension keeps to the stable ABI
+    targets: Mapping[str, str]  # by extension; "" for one with no device code
+    sources: str  # a digest of the project's sources and build options
+
+    def to_json(self) -> str:
+        return (
+            json.dumps({"format": RECORD_FORMAT, **asdict(self)}, indent=2, sort_keys=True) + "\n"
+        )
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> BuildRecord:
+        try:
+            stored = json.loads(text)
+            version = stored["format"]
+            if version != RECORD_FORMAT:
+                raise BuildError(f"its build record has format {version!r}, which is unknown here")
+            record = cls(**{each.name: stored[each.name] for each in fields(cls)})
+            texts = [record.torch, record.sources, *record.targets.values()]
+            texts += filter(None, (record.torch_cuda, record.toolkit, record.stable_abi))
+            if not all(isinstance(each, str) for each in texts):
+                raise TypeError("a value is not text")
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise BuildError(f"its build record can't be read: {error!r}") from None
+        return record

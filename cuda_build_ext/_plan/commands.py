@@ -1,0 +1,244 @@
+"""The command lines for one binary."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from .._config.environment import Environment
+from .._console.reporter import Reporter
+from .._model.arch import canonical
+from .._model.errors import BuildError
+from .._model.nvcc_args import Option, last_value, nvcc_would_mangle, parse_nvcc_args, to_arguments
+from .._model.plan import CompileCommand, ExtensionPlan, LinkCommand
+from .._model.spec import CUDA_SUFFIXES, ExtensionSpec
+from .._model.toolchain import Compiler, Framework, Toolkit
+from .._select.targets import TARGET_OPTIONS, Targets
+from .flags import local_flags, local_path, with_standard
+
+# Naming these with -I would break the compiler's own #include_next.
+_DEFAULT_INCLUDE_DIRS = ("/usr/include",)
+# Both copy them into one argument or variable, even from a response file. Linux allows 128 KiB.
+_MAX_OPTIONS = 120 * 1024
+
+
+@dataclass(frozen=True)
+class Choices:
+    cxx: Compiler
+    cc: Compiler | None = None  # for the C sources of a binary that doesn't use the framework
+    toolkit: Toolkit | None = None
+    host: Compiler | None = None
+    targets: Mapping[str, Targets] = field(default_factory=dict)  # by CUDA source
+    versioned_libraries: Mapping[str, str] = field(default_factory=dict)
+
+
+def user_nvcc_options(environment: Environment) -> tuple[list[Option], list[Option]]:
+    """What goes before and after all other flags. nvcc splits these at blanks only."""
+    before, after = (
+        parse_nvcc_args((environment.get(name) or "").split())
+        for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+    )
+    return before, after
+
+
+@dataclass(frozen=True)
+class Planner:
+    root: str
+    spec: ExtensionSpec
+    choices: Choices
+    framework: Framework | None
+    environment: Environment
+    reporter: Reporter
+
+    def extension(self) -> ExtensionPlan:
+        sources = {local_path(source, self.root): source for source in self.spec.sources}
+        compiles = tuple(self._compile(local, given) for local, given in sources.items())
+        for each in compiles:
+            if sum(len(flag) + 3 for flag in (*each.flags, *each.verbatim_flags)) > _MAX_OPTIONS:
+                raise BuildError(
+                    f"{each.source} has more options than GCC and nvcc take: at most 120 KiB",
+                    fix="use fewer or shorter include folders, and move defines into a header",
+                )
+        return ExtensionPlan(
+            name=self.spec.name,
+            output=self.spec.output,
+            compiles=compiles,
+            link=self._link(),
+            toolkit=self.choices.toolkit,
+            archs=canonical(arch for each in self.choices.targets.values() for arch in each.archs),
+            optional=self.spec.optional,
+        )
+
+    def _local(self, paths: Iterable[str]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(local_path(path, self.root) for path in paths))
+
+    def _compile(self, source: str, as_given: str) -> CompileCommand:
+        if source.endswith(CUDA_SUFFIXES):
+            return self._compile_cuda(source, self.choices.targets[as_given])
+        spec = self.spec
+        compiler, flags, user_flags = self.choices.cxx, list(spec.cxx_flags), "CXXFLAGS"
+        if source.endswith(".c") and self.choices.cc:
+            compiler, user_flags = self.choices.cc, ""
+        else:
+            flags = self._with_standard(flags)
+        flags = [
+            *compiler.flags,
+            *spec.base_flags,
+            *self.environment.words(user_flags),
+            *spec.macros,
+            *self._include_flags(),
+            *self._system_include_flags(),
+            *flags,
+            *self._late_macros(),
+        ]
+        return CompileCommand(
+            source,
+            tuple(local_flags(flags, self.root)),
+            compiler,
+            depends=self._local(spec.depends),
+        )
+
+    def _compile_cuda(self, source: str, targets: Targets) -> CompileCommand:
+        assert self.choices.host
+        options = parse_nvcc_args(self.spec.nvcc_flags)
+        # In a project's own flag, commas and backslashes are nvcc's syntax. `$` never is.
+        shell_bait = [each for each in options if _invites_shell(each)]
+        verbatim = [f"{each.name}{each.value}" for each in shell_bait]
+        macros = [each for each in self.spec.macros if not _is_mangled_macro(each)]
+        verbatim += [each for each in self.spec.macros if each not in macros]
+        includes = [*self._include_flags(), *self._system_include_flags()]
+        if any(map(nvcc_would_mangle, includes)):
+            verbatim, includes = verbatim + includes, []
+        flags = self._nvcc_flags(
+            [*macros, *includes], [o for o in options if o not in shell_bait], targets.flags
+        )
+        return CompileCommand(
+            source,
+            flags,
+            self.choices.host,
+            self.choices.toolkit,
+            verbatim_flags=tuple(local_flags(verbatim, self.root)),
+            target_count=len(targets.archs),
+            depends=self._local(self.spec.depends),
+        )
+
+    def _nvcc_flags(
+        self, leading: Iterable[str], options: Iterable[Option], targets: Iterable[str]
+    ) -> tuple[str, ...]:
+        assert self.choices.host
+        before, after = user_nvcc_options(self.environment)
+        flags = [
+            *to_arguments(before),
+            *leading,
+            # Before the project's flags, so that its -U can undo them.
+            *(self.framework.nvcc_flags if self.framework else ()),
+            "-Xcompiler=-fPIC",
+            *to_arguments(each for each in options if each.name not in TARGET_OPTIONS),
+            *self._late_macros(),
+            *targets,
+            *to_arguments(after),
+        ]
+        merged = parse_nvcc_args(self._with_standard(local_flags(flags, self.root)))
+        # nvcc warns about a second -std, and takes the last.
+        superseded = [each for each in merged if each.name == "-std"][:-1]
+        kept = [o for o in merged if o.name != "-ccbin" and not any(o is s for s in superseded)]
+        return (*to_arguments(kept), "-ccbin", self.choices.host.path)
+
+    def _with_standard(self, flags: list[str]) -> list[str]:
+        if self.framework is None:
+            return flags
+        return with_standard(flags, self.framework.cxx_standard, str(self.framework), self.reporter)
+
+    def _late_macros(self) -> tuple[str, ...]:
+        return (*self.spec.late_macros, *(self.framework.defines if self.framework else ()))
+
+    def _include_flags(self) -> list[str]:
+        folders = list(self.spec.include_dirs)
+        folders += self.framework.include_dirs if self.framework else ()
+        if toolkit := self.choices.toolkit:
+            folders += [each for each in toolkit.include_dirs if each not in _DEFAULT_INCLUDE_DIRS]
+            folders += self._from_variables("include")
+        return [f"-I{folder}" for folder in self._local(folders)]
+
+    def _system_include_flags(self) -> list[str]:
+        if self.choices.toolkit is None:
+            return []
+        folders = list(self.choices.toolkit.system_include_dirs)
+        folders += self.framework.cuda_include_dirs if self.framework else ()
+        folders = [each for each in folders if each not in self.choices.toolkit.include_dirs]
+        return [word for folder in self._local(folders) for word in ("-isystem", folder)]
+
+    def _from_variables(self, subfolder: str) -> list[str]:
+        cudnn = self.environment.get("CUDNN_HOME") or self.environment.get("CUDNN_PATH")
+        extra = self.environment.get("CUDA_INC_PATH") if subfolder == "include" else None
+        folders = [extra, cudnn and f"{cudnn}/{subfolder}"]
+        return [each for each in folders if each and each not in _DEFAULT_INCLUDE_DIRS]
+
+    def _library_flags(self) -> list[str]:
+        folders = list(self.spec.library_dirs)
+        folders += self.framework.library_dirs if self.framework else ()
+        if toolkit := self.choices.toolkit:
+            folders += [
+                *toolkit.library_dirs,
+                *self._from_variables("lib64"),
+                *self._from_variables("lib"),
+            ]
+            folders += self.framework.cuda_library_dirs if self.framework else ()
+        return [f"-L{folder}" for folder in self._local(folders)]
+
+    def _link(self) -> LinkCommand:
+        spec, choices = self.spec, self.choices
+        libraries = list(spec.libraries)
+        if spec.has_cuda_sources and not any(each.startswith("cudart") for each in libraries):
+            libraries.append("cudart")
+        device_link = self._device_link_flags()
+        if device_link is not None:
+            libraries.append("cudadevrt")
+        trailing = [*(f"-l{name}" for name in libraries), *spec.link_flags]
+        versioned = {
+            f"-l{name}": f"-l:{file}" for name, file in choices.versioned_libraries.items()
+        }
+        is_c = all(source.endswith(".c") for source in spec.sources)
+        linker = choices.cc if choices.cc and is_c else choices.cxx
+        return LinkCommand(
+            linker,
+            leading_flags=(*linker.flags, *spec.base_link_flags),
+            trailing_flags=(
+                *self._local(spec.extra_objects),
+                *self._library_flags(),
+                *local_flags((versioned.get(flag, flag) for flag in trailing), self.root),
+            ),
+            device_link_flags=device_link,
+        )
+
+    def _device_link_flags(self) -> tuple[str, ...] | None:
+        options = parse_nvcc_args(self.spec.nvcc_flags)
+        names = {option.name for option in options}
+        is_relocatable = last_value(options, "-rdc") == "true" or names & {"-dc", "--device-c"}
+        flags = self.spec.device_link_flags
+        if not self.spec.has_cuda_sources or (flags is None and not is_relocatable):
+            return None
+        own = [each for each in parse_nvcc_args(flags or ()) if each.name != "-dlink"]
+        if names & {"-dlto", "--dlink-time-opt"} or any("lto_" in each.value for each in options):
+            own += parse_nvcc_args([] if "-dlto" in (flags or ()) else ["-dlto"])
+        lists = dict.fromkeys(each.flags for each in self.choices.targets.values())
+        targets = to_arguments(
+            dict.fromkeys(option for flags in lists for option in parse_nvcc_args(flags))
+        )
+        linking = self._nvcc_flags(["-dlink", *self._library_flags()], own, targets)
+        # A device link makes machine code from what was compiled to LTO's intermediate form.
+        return tuple(
+            re.sub(r"\blto_(?=\d)", "sm_", flag) if "code=" in flag else flag for flag in linking
+        )
+
+
+def _is_mangled_macro(flag: str) -> bool:
+    """nvcc passes on balanced quotes in a -D, and nothing else that is special."""
+    return nvcc_would_mangle(re.sub(r'"([^"]*)"', r"\1", flag))
+
+
+def _invites_shell(option: Option) -> bool:
+    if option.name == "-D":
+        return re.search(r"(?<!\\)[$`]", option.value) is not None
+    return option.name in ("-I", "-isystem") and re.search(r"[$`'\"]", option.value) is not None

@@ -1,0 +1,35 @@
+"""A plan as `compile_commands.json`, with Clang's flags for CUDA: clangd can't read nvcc's."""
+
+from __future__ import annotations
+
+import re
+
+from .._model.nvcc_args import parse_nvcc_args
+from .._model.plan import BuildPlan, CompileCommand
+
+
+def compile_commands(plan: BuildPlan) -> list[dict[str, object]]:
+    return [
+        {"directory": plan.root, "file": compile.source, "arguments": _arguments(compile)}
+        for extension in plan.extensions
+        for compile in extension.compiles
+    ]
+
+
+def _arguments(compile: CompileCommand) -> list[str]:
+    if compile.toolkit is None:
+        return [compile.program, *compile.flags, "-c", compile.source]
+    flags = ["-xcuda", f"--cuda-path={compile.toolkit.root}", "-Wno-unknown-cuda-version"]
+    flags += compile.verbatim_flags
+    options = parse_nvcc_args(compile.flags)
+    for option in options:
+        if option.name in ("-D", "-U", "-I", "-isystem", "-include"):
+            flags += [option.name, option.value]
+        elif option.name == "-std":
+            flags.append(f"-std={option.value}")
+        elif option.name == "-rdc" and option.value == "true":
+            flags.append("-fgpu-rdc")
+    targets = " ".join(each.value for each in options if each.name in ("-gencode", "-arch"))
+    if first := re.search(r"(?:sm|compute)_(\d+a?)", targets):
+        flags.append(f"--cuda-gpu-arch=sm_{first[1]}")
+    return ["clang++", *flags, "-c", compile.source]

@@ -1,0 +1,119 @@
+"""Find the C and C++ compilers, and ask each what it is."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+from .._config.environment import Environment
+from .._model.release import Release
+from .._model.toolchain import Compiler, Toolkit, Unusable
+from .process import find_programs, is_compiler_cache, run_capture, search_path
+
+_VERSION_MACROS = {
+    "clang": ("__clang_major__", "__clang_minor__"),
+    "gcc": ("__GNUC__", "__GNUC_MINOR__"),
+}
+_IMITATORS = ("__INTEL_COMPILER", "__INTEL_LLVM_COMPILER", "__NVCOMPILER")
+
+
+def describe(
+    command: Sequence[str], origin: str, environment: Environment, language: str = "c++"
+) -> Compiler | Unusable:
+    """`command` is a value such as that of CXX, split into words."""
+    shown = " ".join(command)
+    words = list(command)
+    while len(words) > 1 and is_compiler_cache(words[0]):
+        del words[0]
+    name = (
+        os.path.join(words[0], "g++")
+        if os.path.isdir(words[0]) and os.sep in words[0]
+        else words[0]
+    )
+    programs = find_programs(name, environment)
+    if not programs and is_compiler_cache(name):
+        programs = find_programs(os.path.basename(name), environment)
+    if not programs:
+        return Unusable(shown, origin, "there is no such program")
+    argv = [programs[0], *words[1:]]
+    answer = run_capture([*argv, "-E", "-dM", "-v", "-x", language, os.devnull], environment)
+    if not answer.ok:
+        return Unusable(shown, origin, f"it can't compile {language.upper()}: {answer.last_line}")
+    macros = dict(re.findall(r"^#define (\w+) (\d+)$", answer.text, re.MULTILINE))
+    family = next((name for name, (major, _) in _VERSION_MACROS.items() if major in macros), None)
+    if family is None:
+        return Unusable(shown, origin, "it is neither GCC nor Clang")
+    major, minor = (int(macros.get(name, 0)) for name in _VERSION_MACROS[family])
+    return Compiler(
+        path=programs[0],
+        family="other" if any(name in macros for name in _IMITATORS) else family,
+        release=Release(major, minor),
+        origin=origin,
+        flags=tuple(words[1:]),
+        include_dirs=_include_dirs(answer.text),
+        library_dirs=_library_dirs(answer.text),
+        programs=_programs(argv, answer.text, environment),
+    )
+
+
+def from_variable(
+    name: str, environment: Environment, language: str = "c++"
+) -> Compiler | Unusable | None:
+    command = environment.words(name)
+    return describe(command, name, environment, language) if command else None
+
+
+def installed(environment: Environment, toolkit: Toolkit | None) -> Iterator[Compiler | Unusable]:
+    """The default C++ compiler, then the others, newest first. Each is asked only when reached."""
+    folders = search_path(environment) + ([os.path.join(toolkit.root, "bin")] if toolkit else [])
+
+    def matching(pattern: str) -> list[str]:
+        paths = [path for each in folders for path in glob.glob(f"{glob.escape(each)}/{pattern}")]
+        return sorted(paths, key=_number_in_name, reverse=True)
+
+    def candidates() -> Iterator[str]:
+        for name in ("c++", "g++"):
+            yield from find_programs(name, environment)
+        for pattern in ("g++-[0-9]*", "*-conda-linux-gnu-g++", "clang++", "clang++-[0-9]*"):
+            yield from matching(pattern)
+        yield from sorted(glob.glob("/opt/rh/*toolset-*/root/usr/bin/g++"), reverse=True)
+
+    seen = set()
+    for path in candidates():
+        if (real := os.path.realpath(path)) not in seen and not is_compiler_cache(path):
+            seen.add(real)
+            yield describe([path], "the installed compilers", environment)
+
+
+def _number_in_name(path: str) -> int:
+    found = re.search(r"-(\d+)[.\d]*$", path)
+    return int(found[1]) if found else 0
+
+
+def _include_dirs(text: str) -> tuple[str, ...]:
+    """Folders that don't exist yet count: a header could appear there."""
+    listed = re.search(
+        r'#include "\.\.\." search starts here:\n(.*?)End of search', text, re.DOTALL
+    )
+    found = re.findall(r"^ (.+)$", listed[1], re.MULTILINE) if listed else []
+    found += re.findall(r'^ignoring nonexistent directory "(.*)"$', text, re.MULTILINE)
+    return tuple(found)
+
+
+def _library_dirs(text: str) -> tuple[str, ...]:
+    found = re.search(r"^LIBRARY_PATH=(.*)$", text, re.MULTILINE)
+    folders = found[1].split(os.pathsep) if found else []
+    return (*folders, "/usr/local/lib", "/usr/local/lib64", "/usr/lib", "/usr/lib64")
+
+
+def _programs(argv: Sequence[str], verbose_text: str, environment: Environment) -> tuple[str, ...]:
+    # The driver's -v output names the compiler proper, also behind a wrapper script.
+    names = [argv[0], *re.findall(r'^ "?(/[^"\n]*?)"? (?:-E|-cc1) ', verbose_text, re.MULTILINE)]
+    names += [
+        run_capture([*argv, f"-print-prog-name={tool}"], environment).last_line
+        for tool in ("as", "ld")
+    ]
+    paths = (path for name in names for path in find_programs(name, environment)[:1])
+    return tuple(dict.fromkeys(map(os.path.realpath, paths)))

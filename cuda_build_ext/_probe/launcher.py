@@ -1,0 +1,87 @@
+"""Ask a compiler launcher what it is, and how its servers are."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+from typing import Any
+
+from .._config.environment import Environment
+from .._model.errors import SettingError
+from .._model.release import Release
+from .._model.toolchain import Launcher, Unusable
+from .process import run_capture, search_path
+
+_FAULTS = ("dist_errors", "cache_timeouts", "cache_read_errors", "cache_write_errors")
+
+
+def describe(setting: str, timeout: float, environment: Environment) -> Launcher | Unusable:
+    """Starts sccache's local server, if that isn't running."""
+    command = _command(setting, environment)
+    named = re.match(
+        r"(s?ccache) (?:version )?(\d+)\.(\d+)", _ask(command, "--version", timeout, environment)
+    )
+    if named is None:
+        return Launcher(command, "other", Release(0), timeout)
+    release = Release(int(named[2]), int(named[3]))
+    if named[1] == "ccache":
+        return Launcher(command, "ccache", release, timeout)
+    status = _ask(command, "--dist-status", timeout, environment)
+    if not isinstance(_parsed(status), dict):
+        lines = [line.strip() for line in status.splitlines() if line.strip()] or ["no answer"]
+        return Unusable(
+            command[0], "launcher", next((s for s in lines if "error" in s), lines[-1])[:200]
+        )
+    return Launcher(command, "sccache", release, timeout, _cpus(status))
+
+
+def _command(setting: str, environment: Environment) -> tuple[str, ...]:
+    try:
+        program, *arguments = [setting] if os.path.isfile(setting) else shlex.split(setting)
+    except ValueError as error:
+        raise SettingError(f"the launcher {setting!r} can't be split: {error}") from None
+    # Beside Python too: an environment need not be activated.
+    folders = os.pathsep.join([*search_path(environment), os.path.dirname(sys.executable)])
+    found = shutil.which(os.path.expanduser(program), path=folders)
+    if found is None:
+        install = {"sccache": "pip install sccache; or ", "ccache": "apt install ccache; or "}
+        raise SettingError(
+            f"the launcher {program!r} is not a program here",
+            fix=f"{install.get(program, '')}export CUDA_BUILD_EXT_LAUNCHER=off",
+        )
+    return (os.path.abspath(found), *arguments)
+
+
+def cluster_cpus(launcher: Launcher, environment: Environment) -> int | None:
+    return _cpus(_ask(launcher.command, "--dist-status", launcher.timeout, environment))
+
+
+def faults(launcher: Launcher, environment: Environment) -> int:
+    """How often sccache has done without one of its servers. It doesn't say so when it happens."""
+    command = (*launcher.command, "--stats-format=json")
+    try:
+        counts = _parsed(_ask(command, "--show-stats", launcher.timeout, environment))["stats"]
+        return sum(int(counts.get(name, 0)) for name in _FAULTS)
+    except (TypeError, KeyError, ValueError, AttributeError):
+        return 0
+
+
+def _cpus(status: str) -> int | None:
+    if found := re.search(r'"num_cpus":\s*(\d{1,6})\b', status):
+        return int(found[1])
+    return None if '"Disabled"' in status else 0
+
+
+def _ask(command: tuple[str, ...], flag: str, timeout: float, environment: Environment) -> str:
+    return run_capture([*command, flag], environment, timeout).text
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text.strip().rpartition("\n")[2])
+    except ValueError:
+        return None

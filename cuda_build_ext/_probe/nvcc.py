@@ -1,0 +1,124 @@
+"""Ask an nvcc what it is, where its files are, and what it can build."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from .._config.environment import Environment
+from .._model.arch import Arch
+from .._model.errors import BuildError
+from .._model.release import Release
+from .._model.toolchain import Toolkit, Unusable
+from .process import run_capture
+
+NVCC = "nvcc.exe" if sys.platform == "win32" else "nvcc"
+_RELEASE = re.compile(r"\brelease (\d{1,3})\.(\d{1,3}),")
+_HOST_LIMITS = {
+    "gcc": (r"#\s*if __GNUC__ > (\d+)", 0),
+    # Of several Clang checks, the general one is the one with this message.
+    "clang": (r"unsupported clang version! clang version must be less than (\d+)", -1),
+}
+
+
+def parse_release(text: str) -> Release:
+    found = _RELEASE.search(text)
+    if found is None:
+        shown = text.strip()[:200] or "nothing"
+        raise BuildError("`nvcc -V` printed no line with `release X.Y,`", f"it printed: {shown}")
+    return Release(int(found[1]), int(found[2]))
+
+
+def describe(path: str, origin: str, environment: Environment) -> Toolkit | Unusable:
+    nvcc = os.path.realpath(path)  # through a symlink, nvcc doesn't find its own folders
+    version = run_capture([nvcc, "-V"], environment)
+    if not version.ok or not _RELEASE.search(version.text):
+        return Unusable(path, origin, f"`nvcc -V` failed: {version.last_line}")
+    # These lines are printed even when the dry run then finds no host compiler.
+    dry_run = run_capture([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], environment).text
+    profile = dict(re.findall(r"^#\$ (\w+)=(.*?)\s*$", dry_run, re.MULTILINE))
+    here = os.path.realpath(profile.get("_HERE_") or os.path.dirname(nvcc))
+    root = os.path.dirname(here)
+    include_dirs = _existing([*_folders(profile.get("INCLUDES", ""), "-I"), f"{root}/include"])
+    include_dirs = _with_file(include_dirs, "cuda_runtime.h")[:1] or _with_file(
+        ["/usr/include"] if nvcc.startswith(("/usr/bin/", "/usr/lib/")) else [], "cuda_runtime.h"
+    )
+    if not include_dirs:
+        return Unusable(path, origin, "its cuda_runtime.h is missing")
+    math_libs = _math_libs(root)
+    system_dirs = _folders(profile.get("SYSTEM_INCLUDES", ""), "")
+    library_dirs = _folders(profile.get("LIBRARIES", ""), "-L")
+    library_dirs += [f"{base}/{lib}" for base in (root, *math_libs) for lib in _LIBRARY_FOLDERS]
+    return Toolkit(
+        nvcc=nvcc,
+        root=root,
+        release=parse_release(version.text),
+        origin=origin,
+        archs=_archs(nvcc, environment),
+        include_dirs=include_dirs,
+        system_include_dirs=_existing(
+            [*system_dirs, f"{include_dirs[0]}/cccl", *(f"{base}/include" for base in math_libs)]
+        ),
+        library_dirs=tuple(sorted(_existing(library_dirs), key=lambda each: "stubs" in each)),
+        newest_host=_host_limits(Path(include_dirs[0], "crt", "host_config.h")),
+        programs=_programs(nvcc, here, profile),
+    )
+
+
+_LIBRARY_FOLDERS = ("lib/x64",) if sys.platform == "win32" else ("lib64", "lib")
+
+
+def _folders(value: str, flag: str) -> list[str]:
+    words = [quoted or bare for quoted, bare in re.findall(r'"([^"]*)"|(\S+)', value)]
+    return [word.removeprefix(flag) for word in words if word.startswith(flag)]
+
+
+def _existing(folders: Iterable[str]) -> tuple[str, ...]:
+    found = (os.path.realpath(each) for each in folders if os.path.isabs(each))
+    return tuple(dict.fromkeys(each for each in found if os.path.isdir(each)))
+
+
+def _with_file(folders: Iterable[str], name: str) -> tuple[str, ...]:
+    return tuple(each for each in folders if os.path.isfile(os.path.join(each, name)))
+
+
+def _math_libs(root: str) -> list[str]:
+    """NVHPC keeps `math_libs/X.Y` beside `cuda/X.Y`."""
+    parent, release = os.path.split(root)
+    folder = os.path.join(os.path.dirname(parent), "math_libs", release)
+    return [folder] if os.path.basename(parent) == "cuda" and os.path.isdir(folder) else []
+
+
+def _archs(nvcc: str, environment: Environment) -> frozenset[Arch]:
+    # --list-gpu-code leaves out the `a` and `f` targets, and is missing before CUDA 11.1.
+    listed = re.findall(
+        r"\bsm_(\d{2,3})\b", run_capture([nvcc, "--list-gpu-code"], environment).text
+    )
+    in_help = re.findall(r"'sm_(\d{2,3}[af]?)'", run_capture([nvcc, "--help"], environment).text)
+    variants = [number for number in in_help if not listed or number.rstrip("af") in listed]
+    return frozenset(map(Arch.from_number, listed + variants))
+
+
+def _host_limits(header: Path) -> dict[str, int]:
+    try:
+        text = header.read_text(errors="replace")
+    except OSError:
+        return {}
+    return {
+        family: int(found[1]) + offset
+        for family, (pattern, offset) in _HOST_LIMITS.items()
+        if (found := re.search(pattern, text))
+    }
+
+
+def _programs(nvcc: str, here: str, profile: dict[str, str]) -> tuple[str, ...]:
+    nvvm = profile.get("CICC_PATH") or f"{here}/../nvvm/bin"
+    libdevice = profile.get("NVVMIR_LIBRARY_DIR") or f"{here}/../nvvm/libdevice"
+    names = ("nvcc", "nvcc.profile", "cudafe++", "ptxas", "fatbinary", "nvlink", "crt/link.stub")
+    paths = [nvcc, f"{nvvm}/cicc", *(f"{here}/{name}" for name in names)]
+    paths += sorted(glob.glob(f"{glob.escape(libdevice)}/*.bc"))
+    return tuple(dict.fromkeys(os.path.realpath(each) for each in paths if os.path.isfile(each)))

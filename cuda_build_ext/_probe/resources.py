@@ -1,0 +1,72 @@
+"""The CPUs and memory that this process may use, container limits included."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from .._model.toolchain import Resources
+
+
+def available(system_root: Path = Path("/")) -> Resources:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    memory = int(psutil.virtual_memory().available)
+    for folder in _cgroup_folders(system_root):
+        cpus = min(cpus, _cpu_limit(folder) or cpus)
+        if (room := _memory_room(folder)) is not None:
+            memory = min(memory, room)
+    return Resources(cpus, memory)
+
+
+def cpu_identity() -> str:
+    """What `-march=native` depends on."""
+    first_cpu = _read(Path("/proc/cpuinfo")).split("\n\n")[0]
+    stable = r"^(?:vendor_id|cpu family|model|cache size|flags|Features|CPU \w+).*$"
+    return "\n".join(re.findall(stable, first_cpu, re.MULTILINE)) or os.uname().nodename
+
+
+def _cgroup_folders(system_root: Path) -> Iterator[Path]:
+    """Our own cgroups and their ancestors: a limit on any of them binds us."""
+    mount = system_root / "sys/fs/cgroup"
+    for line in _read(system_root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or {"cpu", "memory"} & set(controllers.split(",")):
+            own = Path(path.lstrip("/"))
+            # In a container the path may be the host's, and only the mount's top exists.
+            yield from (mount / controllers / each for each in (own, *own.parents))
+
+
+def _cpu_limit(folder: Path) -> int | None:
+    words = _read(folder / "cpu.max").split() or [
+        _read(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+    ]
+    if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+        return math.ceil(int(words[0]) / int(words[1]))
+    return None
+
+
+def _memory_room(folder: Path) -> int | None:
+    names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+    limits = [int(text) for name in names if (text := _read(folder / name).strip()).isdigit()]
+    if not limits:
+        return None
+    used = (_read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")).strip()
+    statistics = dict(re.findall(r"^(\w+) (\d+)$", _read(folder / "memory.stat"), re.MULTILINE))
+    # The page cache is counted as used, and is given up on demand.
+    cached = sum(
+        int(statistics.get(f"total_{name}", statistics.get(name, 0)))
+        for name in ("active_file", "inactive_file")
+    )
+    return max(0, min(limits) - max(0, int(used or 0) - cached))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""

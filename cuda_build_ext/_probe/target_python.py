@@ -1,0 +1,102 @@
+"""Find the environment that an isolated build is being installed into, and its torch."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from .._config.environment import Environment
+from .._model.errors import BuildError
+from .process import find_programs, run_capture
+
+_QUERY = """
+import importlib.util, json, sys, sysconfig
+spec = importlib.util.find_spec("torch")
+print(json.dumps([spec and spec.origin, sysconfig.get_config_var("SOABI")]))
+"""
+_THROWAWAY = re.compile(r"(?:pip-)?build-env-.*|builds-v\d+")
+# What pip sets to hide the environment from the build.
+_ISOLATING = ("PYTHONPATH", "PYTHONNOUSERSITE")
+# With these, uv installs somewhere other than the active environment.
+_UV_ELSEWHERE = ("--system", "--target", "--prefix", "--directory", "--project", "--config-file")
+
+
+@dataclass(frozen=True)
+class TargetPython:
+    python: str
+    how: str
+
+
+def named_target(path: str, environment: Environment) -> TargetPython:
+    path = os.path.expanduser(path)
+    found = find_programs(
+        os.path.join(path, "bin/python") if os.path.isdir(path) else path, environment
+    )
+    if not found:
+        raise BuildError(
+            f"torch-python: {path} is not a Python or an environment's folder",
+            f"a relative path starts at {os.getcwd()}",
+        )
+    return TargetPython(found[0], "torch-python")
+
+
+def installers_target(environment: Environment) -> TargetPython | None:
+    """None where it can't be known."""
+    if not any(_THROWAWAY.fullmatch(part) for part in Path(sys.prefix).parts[-3:]):
+        return TargetPython(sys.executable, "the Python that runs the installer")
+    with contextlib.suppress(OSError):
+        config = Path(sys.prefix, "pyvenv.cfg").read_text(encoding="utf-8")
+        if made_by := re.search(r"^command = (.+?) -m venv ", config, re.MULTILINE):
+            return TargetPython(made_by[1], "the Python that made the build environment")
+    with contextlib.suppress(psutil.Error, BuildError):
+        installer = psutil.Process().parent()
+        if installer is not None:
+            return _target_of(installer)
+    return None
+
+
+def _target_of(installer: psutil.Process) -> TargetPython | None:
+    argv, variables = installer.cmdline(), installer.environ()
+    chosen = None
+    if installer.name() != "uv":  # before Python 3.11, pyvenv.cfg doesn't name its maker
+        if argv and os.path.basename(argv[0]).startswith("python"):
+            chosen = argv[0]
+    elif not any(word.startswith(_UV_ELSEWHERE) for word in argv):
+        words = [part for word in argv for part in word.split("=", 1)]
+        named = [value for flag, value in itertools.pairwise(words) if flag in ("-p", "--python")]
+        chosen = named[-1] if named else variables.get("UV_PYTHON")
+        if chosen is None and "pip" in argv and "UV_SYSTEM_PYTHON" not in variables:
+            chosen = variables.get("VIRTUAL_ENV")
+        if chosen is not None and os.sep not in chosen:  # a version, which only uv can resolve
+            return None
+    if chosen is None:
+        return None
+    path = os.path.join(installer.cwd(), chosen) if os.sep in chosen else chosen
+    return TargetPython(
+        named_target(path, Environment(variables)).python, f"named to {installer.name()}"
+    )
+
+
+def torch_of(target: TargetPython, environment: Environment) -> Path | None:
+    variables = {n: v for n, v in environment.variables.items() if n not in _ISOLATING}
+    # In the root folder, no project's own `torch` folder can be found by accident.
+    answer = run_capture([target.python, "-c", _QUERY], Environment(variables), folder=os.sep)
+    if not answer.ok or not answer.last_line.startswith("["):
+        raise BuildError(f"{target.python} ({target.how}) can't be run: {answer.last_line}")
+    origin, abi = json.loads(answer.last_line)
+    if origin and abi != sysconfig.get_config_var("SOABI"):
+        raise BuildError(
+            f"{target.python} ({target.how}) is {abi}, and this build is for "
+            f"{sysconfig.get_config_var('SOABI')}",
+            fix="run the installer with that Python",
+        )
+    return Path(origin).parent if origin else None

@@ -1,0 +1,106 @@
+"""Find the CUDA toolkits on this machine."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+
+from .._config.environment import Environment
+from .._console.reporter import Reporter
+from .._model.errors import SettingError
+from .._model.toolchain import Framework, Toolkit, Unusable
+from .nvcc import NVCC, describe
+from .process import find_programs
+
+SYSTEM_LAYOUTS = (
+    ("/usr/local/cuda/bin", "/usr/local"),
+    ("/usr/local/cuda-*/bin", "/usr/local"),
+    ("/opt/cuda*/bin", "/opt"),
+    ("/usr/lib/nvidia-cuda-toolkit/bin", "Debian's package"),
+    ("/opt/nvidia/hpc_sdk/*/*/cuda/*/bin", "NVHPC"),
+    ("C:/Program Files/NVIDIA GPU Computing Toolkit/CUDA/v*/bin", "Program Files"),
+)
+
+
+def chosen_by_user(environment: Environment, reporter: Reporter) -> Toolkit | Unusable | None:
+    for variable in ("CUDACXX", "CUDA_HOME", "CUDA_PATH"):
+        if value := environment.get(variable):
+            return describe(
+                _nvcc_named_by(variable, value, environment, reporter), variable, environment
+            )
+    return None
+
+
+def installed(
+    environment: Environment, framework: Framework | None, in_system: bool = True
+) -> list[Toolkit | Unusable]:
+    """Each toolkit once, the most expected first."""
+    seen: set[str] = set()
+    found = []
+    for path, origin in _candidates(environment, framework, in_system):
+        if os.path.isfile(path) and (real := os.path.realpath(path)) not in seen:
+            seen.add(real)
+            found.append(toolkit := describe(path, origin, environment))
+            if isinstance(toolkit, Toolkit):
+                seen.update(toolkit.programs)  # the nvcc behind a wrapper script
+    return found
+
+
+def versioned_libraries(folders: Iterable[str]) -> dict[str, str]:
+    """Libraries that `-lname` can't find, as NVIDIA's wheels have no `libname.so` link."""
+    files = [name for folder in folders if os.path.isdir(folder) for name in os.listdir(folder)]
+    found: dict[str, str] = {}
+    for name in files:
+        versioned = re.fullmatch(r"lib(.+)\.so\.\d+", name)
+        if versioned and f"lib{versioned[1]}.so" not in files:
+            found.setdefault(versioned[1], name)
+    return found
+
+
+def _candidates(
+    environment: Environment, framework: Framework | None, in_system: bool
+) -> Iterator[tuple[str, str]]:
+    for path in find_programs(NVCC, environment):
+        yield path, "PATH"
+    for site in [*sys.path, *([os.path.dirname(framework.root)] if framework else [])]:
+        for path in sorted(glob.glob(f"{glob.escape(site or '.')}/nvidia/cu*/bin/{NVCC}")):
+            yield os.path.abspath(path), "NVIDIA's wheels"
+    for prefix in filter(None, (environment.get("CONDA_PREFIX"), sys.prefix)):
+        for folder in ("bin", "Library/bin"):
+            yield os.path.join(prefix, folder, NVCC), "the conda environment"
+    for pattern, origin in SYSTEM_LAYOUTS if in_system else ():
+        for folder in sorted(glob.glob(pattern)):
+            yield os.path.join(folder, NVCC), origin
+
+
+def _nvcc_named_by(variable: str, value: str, environment: Environment, reporter: Reporter) -> str:
+    path = os.path.abspath(os.path.expanduser(value.strip("\"'")))
+    if variable == "CUDACXX" and (programs := find_programs(value, environment)):
+        return programs[0]
+    usual = os.path.join(path, "bin", NVCC)
+    if os.path.isfile(usual):
+        return usual
+    near = [path, os.path.join(path, NVCC)] if os.path.basename(path) in ("bin", NVCC) else []
+    # A folder inside the toolkit, or a list of folders as PATH would have.
+    near += [os.path.join(path, *[os.pardir] * up, "bin", NVCC) for up in _levels_inside(path)]
+    near += [os.path.join(part, "bin", NVCC) for part in value.split(os.pathsep) if part]
+    for nvcc in filter(os.path.isfile, near):
+        root = os.path.dirname(os.path.dirname(os.path.abspath(nvcc)))
+        reporter.warn(f"{variable}={value} is not a toolkit's top folder; using {root}")
+        return nvcc
+    others = [each for each in installed(environment, None) if isinstance(each, Toolkit)]
+    fix = f"unset {variable}"
+    if others:
+        right = others[0].nvcc if variable == "CUDACXX" else others[0].root
+        fix += f", or export {variable}={right}"
+    what = "has no bin/nvcc" if os.path.isdir(path) else "does not exist"
+    raise SettingError(f"{variable}={value} {what}", fix=fix)
+
+
+def _levels_inside(path: str) -> list[int]:
+    if os.path.basename(os.path.dirname(path)) == "targets":
+        return [2]
+    return [1] if os.path.basename(path) in ("include", "lib", "lib64") else []

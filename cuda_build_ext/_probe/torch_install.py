@@ -1,0 +1,154 @@
+"""Read what a build needs to know about torch from its files. Importing it takes seconds."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib.util
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+from .._config.environment import Environment
+from .._model.arch import Arch, canonical
+from .._model.errors import BuildError
+from .._model.release import Release
+from .._model.toolchain import Framework
+from .process import run_capture
+
+USUAL_NVCC_FLAGS = (
+    "-D__CUDA_NO_HALF_OPERATORS__",
+    "-D__CUDA_NO_HALF_CONVERSIONS__",
+    "-D__CUDA_NO_BFLOAT16_CONVERSIONS__",
+    "-D__CUDA_NO_HALF2_OPERATORS__",
+    "--expt-relaxed-constexpr",
+)
+_ASK_FOR_ABI = """
+import json, sys
+sys.path.insert(0, sys.argv[1])
+import torch
+defines = [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}"]
+for part in sys.argv[2:]:
+    if value := getattr(torch._C, f"_PYBIND11_{part}", None):
+        defines.append(f'-DPYBIND11_{part}="{value}"')
+print(json.dumps(defines))
+"""
+
+
+def torch_folder() -> Path | None:
+    try:
+        spec = importlib.util.find_spec("torch")
+    except (ImportError, ValueError):
+        return None
+    folder = Path(spec.origin).absolute().parent if spec and spec.origin else None
+    return folder if folder and (folder / "version.py").is_file() else None
+
+
+def missing_torch() -> BuildError:
+    return BuildError(
+        f"torch is not installed for {sys.executable}",
+        "pip hides it from a build, unless build isolation is off",
+        fix="pip install torch; then use --no-build-isolation, or cuda_build_ext.backend",
+    )
+
+
+def nvcc_flags() -> tuple[str, ...]:
+    """Some projects edit torch's own list, to get the operators of `half` back."""
+    builder = sys.modules.get("torch.utils.cpp_extension")
+    return tuple(getattr(builder, "COMMON_NVCC_FLAGS", USUAL_NVCC_FLAGS))
+
+
+def include_dirs(folder: Path) -> tuple[str, ...]:
+    return str(folder / "include"), str(folder / "include/torch/csrc/api/include")
+
+
+def read(folder: Path, environment: Environment, memory: str | None = None) -> Framework:
+    """`memory` is a folder in which to remember what only a running torch can tell."""
+    about = dict(re.findall(r"^(\w+)[^=\n]*= ['\"](.*)['\"]", _text(folder / "version.py"), re.M))
+    if "__version__" not in about:
+        raise BuildError(f"{folder / 'version.py'} names no version", fix="reinstall torch")
+    cuda = Release.parse(about["cuda"]) if about.get("cuda") else None
+    builder = _text(folder / "utils/cpp_extension.py")
+    oldest_python = re.search(r'^min_supported_cpython = "(\w+)"', builder, re.MULTILINE)
+    wheels = _nvidia_wheels(folder, cuda)
+    return Framework(
+        name="torch",
+        version=about["__version__"],
+        root=str(folder),
+        cuda=cuda,
+        cxx_standard=_cxx_standard(folder, builder),
+        include_dirs=include_dirs(folder),
+        library_dirs=(str(folder / "lib"),),
+        defines=_abi_defines(folder, builder, environment, memory),
+        nvcc_flags=nvcc_flags(),
+        archs=_built_for(folder),
+        cuda_include_dirs=tuple(
+            str(each / "include") for each in wheels if (each / "include").is_dir()
+        ),
+        cuda_library_dirs=tuple(str(each / "lib") for each in wheels if (each / "lib").is_dir()),
+        revision=about.get("git_version", ""),
+        is_rocm=bool(about.get("hip")),
+        oldest_python=oldest_python[1] if oldest_python else "0x03090000",
+        shortenable_headers=str(folder / "include"),
+    )
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
+
+
+def _cxx_standard(folder: Path, builder: str) -> int:
+    """What its own builder passes most often. Its CMake file spells this in several ways."""
+    cmake = _text(folder / "share/cmake/Torch/TorchConfig.cmake")
+    named = re.findall(r"-std=c\+\+(\d\d)\b", builder) or re.findall(
+        r"(?:CXX_STANDARD |cxx_std_)(\d\d)", cmake
+    )
+    return int(max(named, key=named.count, default=17))
+
+
+def _built_for(folder: Path) -> tuple[Arch, ...]:
+    flags = re.search(
+        r"#define NVCC_FLAGS_EXTRA .*", _text(folder / "include/ATen/cuda/CUDAConfig.h")
+    )
+    numbers = re.findall(r"(?:sm|compute)_(\d{2,3})", flags[0] if flags else "")
+    return canonical(map(Arch.from_number, numbers))
+
+
+def _nvidia_wheels(folder: Path, cuda: Release | None) -> list[Path]:
+    """From CUDA 13 the wheels share one folder. Before, each library has its own."""
+    if cuda is None:
+        return []
+    shared = [f"cu{cuda.major}"]
+    separate = ["cublas", "cusparse", "cusolver", "curand", "cufft", "cuda_nvrtc", "nvtx"]
+    return [folder.parent / "nvidia" / name for name in (shared if cuda.major >= 13 else separate)]
+
+
+def _abi_defines(
+    folder: Path, builder: str, environment: Environment, memory: str | None
+) -> tuple[str, ...]:
+    """Older releases need their C++ ABI spelled out, and it differs between builds of one."""
+    if sys.platform != "linux" or not re.search("-D_GLIBCXX_USE_CXX11_ABI|-DPYBIND11_", builder):
+        return ()
+    status = (folder / "version.py").stat()
+    identity = f"{folder} {status.st_ino} {status.st_ctime_ns}".encode(errors="surrogateescape")
+    note = Path(memory or os.devnull, hashlib.sha256(identity).hexdigest())
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return tuple(json.loads(note.read_text()))
+    parts = ["COMPILER_TYPE", "STDLIB", "BUILD_ABI"] if "-DPYBIND11_" in builder else []
+    answer = run_capture(
+        [sys.executable, "-c", _ASK_FOR_ABI, str(folder.parent), *parts], environment, 300
+    )
+    defines = re.search(r'^\["-D.*\]$', answer.text, re.MULTILINE)
+    if not answer.ok or defines is None:
+        raise BuildError(
+            f"torch in {folder} can't be imported", answer.last_line, fix="reinstall torch"
+        )
+    with contextlib.suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(defines[0])
+    return tuple(json.loads(defines[0]))

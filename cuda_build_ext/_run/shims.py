@@ -1,0 +1,91 @@
+"""What replaces the names of `torch.utils.cpp_extension`."""
+
+from __future__ import annotations
+
+import functools
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .._compat import originals
+from .._compat.helpers import cuda_home
+from .._config.environment import RUN_VARIABLE
+from .._console.reporter import write_message
+from .._jit.api import load, load_inline
+from .._model.errors import BuildError
+from .._model.spec import CUDA_SUFFIXES
+from .._setuptools import build_ext
+from .._setuptools.extension import CppExtension, CUDAExtension
+
+
+class BuildExtension(build_ext.BuildExtension):
+    def build_extensions(self) -> None:
+        self._warn_of_another_torch()
+        self._warn_of_unused_kernels()
+        self._unknown_options = []  # torch ignores them, and the project isn't the user's
+        super().build_extensions()
+
+    def _warn_of_another_torch(self) -> None:
+        torch = self.context.framework
+        users = json.loads(self.context.environment.get(RUN_VARIABLE) or "{}").get("torch")
+        is_isolated = torch is not None and "pip-build-env-" in torch.root
+        if torch and users and is_isolated and users != torch.version:
+            self.context.reporter.warn(
+                f"pip fetched {torch} for this build, and the result won't load under your "
+                f"torch {users}; add --no-build-isolation"
+            )
+
+    def _warn_of_unused_kernels(self) -> None:
+        sources = [Path(source) for each in self.extensions for source in each.sources]
+        if any(each.suffix in CUDA_SUFFIXES for each in sources):
+            return
+        folders = {each.parent for each in sources}
+        kernels = (
+            path for each in folders for glob in ("*.cu", "*/*.cu") for path in each.glob(glob)
+        )
+        if unused := min(kernels, default=None):
+            self.context.reporter.warn(
+                f"this build has no CUDA code, although the project has {unused}; its setup.py "
+                "may need to see a GPU, or a variable of its own"
+            )
+
+
+def _importable(loader: Callable[..., Any]) -> Callable[..., Any]:
+    """Code written for torch's loader, such as StyleGAN's, imports the result by its name."""
+
+    @functools.wraps(loader)
+    def load_and_register(*args: Any, **kwargs: Any) -> Any:
+        loaded = loader(*args, **kwargs)
+        if isinstance(loaded, ModuleType):
+            earlier = sys.modules.get(loaded.__name__)
+            if earlier is None or earlier in _registered:
+                sys.modules[loaded.__name__] = loaded
+                _registered.append(loaded)
+        return loaded
+
+    return load_and_register
+
+
+_registered: list[ModuleType] = []
+
+
+def install(module: Any) -> None:
+    ours = {
+        "BuildExtension": BuildExtension,
+        "CppExtension": CppExtension,
+        "CUDAExtension": CUDAExtension,
+        "load": _importable(load),
+        "load_inline": _importable(load_inline),
+    }
+    originals.replaced.update({name: getattr(module, name) for name in ours})
+    for name, helper in vars(originals.replaced["BuildExtension"]).items():
+        if not hasattr(BuildExtension, name):  # subclasses call its private methods
+            setattr(BuildExtension, name, helper)
+    vars(module).update(ours)
+    try:
+        module.CUDA_HOME = cuda_home()
+    except BuildError as error:  # importing must not fail; a build will
+        write_message(f"cuda-build-ext: warning: {error}\n")

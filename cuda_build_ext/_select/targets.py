@@ -1,0 +1,235 @@
+"""Pick the GPU targets."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from .._console.reporter import Reporter
+from .._model.arch import Arch, ArchList, can_run, canonical, format_list, to_gencode
+from .._model.errors import BuildError, SettingError
+from .._model.nvcc_args import Option, to_arguments
+from .._model.toolchain import Framework, Gpu, Toolkit
+
+TARGET_OPTIONS = ("-gencode", "-arch", "-code")
+_CODE = re.compile(r"\b(sm|compute|lto)_(\d{2,3}[af]?)\b")
+# Every real target below the oldest of a current toolkit, and the one that CUDA 13 renamed.
+_FORMER = {*map(Arch.from_number, "20 21 30 32 35 37 50 52 53 60 61 62 70 72 75 101".split())}
+
+
+@dataclass(frozen=True)
+class Targets:
+    archs: tuple[Arch, ...]
+    flags: tuple[str, ...]
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{format_list(self.archs)} ({self.reason})"
+
+
+@dataclass(frozen=True)
+class TargetChooser:
+    toolkit: Toolkit
+    framework: Framework | None
+    gpus: Callable[[], Sequence[Gpu]]
+    reporter: Reporter
+    strict: bool = False
+
+    def choose(
+        self,
+        project_options: Sequence[Option],
+        users_list: str | None,
+        origin: str = "TORCH_CUDA_ARCH_LIST",
+    ) -> Targets:
+        own = [option for option in project_options if option.name in TARGET_OPTIONS]
+        if own and (targets := self._from_flags(own)):
+            return targets
+        if users_list is not None:
+            return self.from_list(users_list, origin)
+        if self.gpus():
+            names = ", ".join(dict.fromkeys(gpu.name for gpu in self.gpus()))
+            return _targets(self._native(), f"for the visible GPUs: {names}")
+        return self._portable()
+
+    def from_list(self, text: str, origin: str) -> Targets:
+        try:
+            typed = ArchList.parse(text)
+        except SettingError as error:
+            raise SettingError(f"{origin}: {error.summary}", fix=error.fix) from None
+        wanted = list(typed.archs)
+        for family in typed.families:  # a family's later chips may be newer than this nvcc
+            known = [arch for arch in family if self._supports(arch)] or list(family)
+            wanted += [*known[:-1], known[-1].with_ptx(family[-1].ptx)]
+        for keyword in typed.keywords:
+            wanted += self._expand(keyword, origin)
+        return _targets(self._surviving(canonical(wanted), origin), f"from {origin}")
+
+    def overridden(self, asked: Sequence[Arch], forced: str) -> Targets:
+        """The forced targets in place of those that a source `asked` for, where they can be."""
+        wanted = self.from_list(forced, "force-archs").archs
+        given = [arch for each in wanted if (arch := self._adapted(each, asked))]
+        if not asked:
+            return _targets(given, "forced")
+        instead = f"the project's {format_list(canonical(asked))}"
+        if given:
+            return _targets(given, f"forced, in place of {instead}")
+        lowest = self.from_list(str(min(asked, key=self._removed_last)), "the project's targets")
+        return _targets(lowest.archs, f"the lowest of {instead}, which rule out {forced}")
+
+    def _removed_last(self, arch: Arch) -> tuple[bool, Arch]:
+        return not self._supports(arch), arch
+
+    def _adapted(self, wanted: Arch, asked: Sequence[Arch]) -> Arch | None:
+        if not asked:
+            return wanted
+        if wanted.capability < min(asked).capability:
+            return None
+        for each in sorted(asked, key=lambda arch: arch.suffix):
+            suffixed = replace(wanted, suffix=each.suffix)
+            if each.suffix and can_run(each, wanted) and self._supports(suffixed):
+                return wanted if wanted.suffix else suffixed
+        # A source that names only chips and families uses instructions that others lack.
+        return (
+            wanted
+            if any(not a.suffix and a.capability <= wanted.capability for a in asked)
+            else None
+        )
+
+    def _supports(self, arch: Arch) -> bool:
+        return arch.with_ptx(False) in self.toolkit.archs
+
+    def _plain_archs(self) -> list[Arch]:
+        return sorted(arch for arch in self.toolkit.archs if not arch.suffix)
+
+    def _is_removed(self, arch: Arch, origin: str) -> bool:
+        """Raises for a target that this nvcc never had."""
+        if self._supports(arch):
+            return False
+        known = self._plain_archs()
+        plain = Arch(*arch.capability)
+        if plain in _FORMER and plain not in known and plain < known[-1]:
+            return True
+        nvcc = f"nvcc {self.toolkit.release}"
+        choices = f"{nvcc} has: {' '.join(map(str, sorted(self.toolkit.archs)))}"
+        name = f"{origin}: {arch.with_ptx(False)}"
+        if plain > known[-1]:
+            fix = f"install a newer CUDA, or use {known[-1]}+PTX, which newer GPUs can run"
+            raise SettingError(f"{name} is newer than {nvcc}", choices, fix=fix)
+        raise SettingError(f"{name} is no such target", choices, fix="use targets from that list")
+
+    def _report_removed(self, removed: Iterable[Arch], origin: str) -> None:
+        removed = canonical(arch.with_ptx(False) for arch in removed)
+        if removed:
+            summary = f"dropping {format_list(removed)} from {origin}: {self._removal()}"
+            renamed = any(arch.capability == (10, 1) for arch in removed)
+            fix = "CUDA 13 calls 10.1 by the number 11.0" if renamed else ""
+            self.reporter.concern(BuildError(summary, fix=fix), strict=self.strict)
+
+    def _removal(self) -> str:
+        return f"removed in CUDA {self.toolkit.release}, which starts at {self._plain_archs()[0]}"
+
+    def _surviving(self, wanted: Sequence[Arch], origin: str) -> list[Arch]:
+        removed = [arch for arch in wanted if self._is_removed(arch, origin)]
+        if len(removed) == len(wanted):
+            raise SettingError(
+                f"{origin}: {format_list(removed)} is {self._removal()}, and no target is left",
+                fix="export TORCH_CUDA_ARCH_LIST with newer targets; to build for these GPUs, "
+                "install a torch and a toolkit with an older CUDA",
+            )
+        self._report_removed(removed, origin)
+        return [arch for arch in wanted if arch not in removed]
+
+    def _expand(self, keyword: str, origin: str) -> list[Arch]:
+        if keyword == "native":
+            if not self.gpus():
+                fix = 'name the targets, such as "8.0;9.0", or unset it for a portable build'
+                raise SettingError(f"{origin}: `native` needs a GPU, and none is visible", fix=fix)
+            return self._native()
+        known = self._plain_archs()
+        if keyword == "all-major":
+            known = [arch for arch in known if arch.minor == 0 or arch == known[0]]
+        # As nvcc does, with PTX for the newest major.
+        return [*known, max(arch for arch in known if arch.minor == 0).with_ptx()]
+
+    def _native(self) -> list[Arch]:
+        wanted = []
+        for gpu in self.gpus():
+            older = [each for each in self._plain_archs() if each < gpu.arch and not each.is_tegra]
+            if self._supports(gpu.arch) or not older:
+                wanted.append(gpu.arch)
+            else:
+                wanted.append(older[-1].with_ptx())
+                self.reporter.warn(
+                    f"{gpu.name} ({gpu.arch}) is newer than nvcc {self.toolkit.release}; "
+                    f"building {wanted[-1]}, which the driver compiles for it at first use"
+                )
+        archs = sorted(self._surviving(wanted, "the visible GPUs"))
+        return [*archs, archs[-1].with_ptx()]
+
+    def _portable(self) -> Targets:
+        framework = self.framework
+        archs = [arch for arch in (framework.archs if framework else ()) if self._supports(arch)]
+        if framework is None or not archs:
+            return _targets(self._expand("all-major", ""), "no GPU is visible: each major of nvcc")
+        reason = f"no GPU is visible: those of {framework} that nvcc has, and PTX"
+        return _targets([*archs, archs[-1].with_ptx()], reason)
+
+    def _from_flags(self, options: Sequence[Option]) -> Targets | None:
+        origin = "the project's flags"
+        kept: list[Option] = []
+        archs: list[Arch] = []
+        removed: list[Arch] = []
+        for option in _as_gencode(options):
+            virtual, _, codes = option.value.partition("code=")
+            if option.name == "-arch" and option.value == "native" and not self.gpus():
+                self.reporter.warn("ignoring the project's -arch=native: no GPU is visible")
+            elif option.name == "-arch" and not _CODE.search(option.value):
+                expanded = self.from_list(option.value, origin)
+                kept.append(Option("-gencode", "", expanded.flags))
+                archs += expanded.archs
+            else:
+                named = [(kind, Arch.from_number(number)) for kind, number in _CODE.findall(codes)]
+                live = [each for each in named if not self._is_removed(each[1], origin)]
+                removed += [arch for kind, arch in named if (kind, arch) not in live]
+                archs += [arch.with_ptx(kind == "compute") for kind, arch in live]
+                bases = [Arch.from_number(number) for _, number in _CODE.findall(virtual)]
+                if live == named and not any(self._is_removed(arch, origin) for arch in bases):
+                    kept.append(option)
+                elif live:
+                    kept.append(_gencode(min(arch for _, arch in live).number, live))
+        self._report_removed(removed, origin)
+        return Targets(canonical(archs), to_arguments(kept), f"from {origin}") if kept else None
+
+
+def named_in_flags(options: Sequence[Option]) -> list[Arch]:
+    """Every target that these flags name, whether or not this nvcc has it."""
+    own = _as_gencode([option for option in options if option.name in TARGET_OPTIONS])
+    codes = (option.value.partition("code=")[2] for option in own)
+    return [Arch.from_number(number) for each in codes for _, number in _CODE.findall(each)]
+
+
+def _targets(archs: Iterable[Arch], reason: str) -> Targets:
+    archs = canonical(archs)
+    return Targets(archs, tuple(to_gencode(archs)), reason)
+
+
+def _gencode(virtual: str, codes: Iterable[tuple[str, Arch]]) -> Option:
+    value = f"arch=compute_{virtual},code=[{','.join(f'{k}_{a.number}' for k, a in codes)}]"
+    return Option("-gencode", value, (f"-gencode={value}",))
+
+
+def _as_gencode(options: Sequence[Option]) -> list[Option]:
+    """Spell `-arch` and `-code` as `-gencode` in the value, and leave the words as they were."""
+    result = [option for option in options if option.name == "-gencode"]
+    shorthand = [option for option in options if option.name != "-gencode"]
+    arch = next((each for each in reversed(shorthand) if each.name == "-arch"), None)
+    codes = [each for each in shorthand if each.name == "-code"]
+    if arch is None:
+        return result + [Option("-gencode", f"code={each.value}", each.words) for each in codes]
+    named = _CODE.search(arch.value)
+    if named is None:
+        return [*result, arch]
+    implied = f"{arch.value},compute_{named[2]}"
+    value = f"arch=compute_{named[2]},code={','.join(each.value for each in codes) or implied}"
+    return [*result, Option("-gencode", value, to_arguments([arch, *codes]))]

@@ -1,0 +1,1 @@
+"""The `build_ext` command and the Extension constructors."""

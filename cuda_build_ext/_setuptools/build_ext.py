@@ -1,0 +1,197 @@
+"""The `build_ext` command."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from setuptools import Extension
+from setuptools import errors as setuptools_errors
+from setuptools.command.build_ext import build_ext
+from setuptools.extension import Library
+
+from .. import _pipeline as pipeline
+from .._config.settings import Settings
+from .._config.tables import key_names, unknown_key
+from .._context import current_context
+from .._model.errors import BuildError
+from .._model.plan import ExtensionPlan
+from .._model.spec import BuildRequest, ExtensionSpec
+from .._steps.scratch import publish
+from . import import_check, torch_fallback
+from .sdist_files import project_files
+from .translate import Recorder, to_spec
+
+
+class ExtensionError(setuptools_errors.CompileError, BuildError):
+    """setuptools prints one of its own errors without a traceback."""
+
+
+@contextlib.contextmanager
+def _without_traceback() -> Iterator[None]:
+    try:
+        yield
+    except ExtensionError:
+        raise
+    except BuildError as error:
+        plain = ExtensionError(error.summary, *error.details, fix=error.fix)
+        plain.log = error.log
+        raise plain from error
+
+
+class BuildExtension(build_ext):
+    """Builds C++ and CUDA extensions for torch. A drop-in for torch's class of this name."""
+
+    @classmethod
+    def with_options(cls, **options: Any) -> type[BuildExtension]:
+        """A subclass with these options: `no_python_abi_suffix`, `use_ninja`, or any setting."""
+
+        def initialize(self: BuildExtension, *args: Any, **kwargs: Any) -> None:
+            cls.__init__(self, *args, **{**kwargs, **options})
+
+        return type(cls.__name__, (cls,), {"__init__": initialize})
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.no_python_abi_suffix = kwargs.pop("no_python_abi_suffix", False)
+        # It matters only where torch's builder does the compiling.
+        self.use_ninja = kwargs.pop("use_ninja", True)
+        self._settings = {key: kwargs.pop(key) for key in list(kwargs) if key in _SETTING_KEYS}
+        self._context: pipeline.BuildContext | None = None
+        self.built: dict[str, ExtensionPlan] = {}
+        super().__init__(*args, **kwargs)
+        self._unknown_options = [key for key in kwargs if key not in _command_options(self)]
+
+    @property
+    def context(self) -> pipeline.BuildContext:
+        if self._context is None:
+            debugging = {"fast": False} if self.debug else {}  # a debugger wants all of torch's API
+            self._context = current_context(
+                {**self._settings, **debugging}, quiet=not self.verbose, for_a_build=True
+            )
+            for key in self._unknown_options:
+                problem = unknown_key(f"the option {key}", key, key_names(Settings))
+                self._context.reporter.warn(str(problem))
+        return self._context
+
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        # setuptools would skip by mtime. The cache decides by content.
+        self.force = True
+
+    def get_ext_filename(self, fullname: str) -> str:
+        filename: str = super().get_ext_filename(fullname)
+        if not self.no_python_abi_suffix:
+            return filename
+        folder, name = os.path.split(filename)
+        return os.path.join(folder, name.partition(".")[0] + os.path.splitext(name)[1])
+
+    def get_export_symbols(self, ext: Any) -> Any:
+        # A library of torch operators need not have the PyInit_ function that setuptools expects.
+        return ext.export_symbols if os.name == "nt" else super().get_export_symbols(ext)
+
+    def build_extensions(self) -> None:
+        self.check_extensions_list(self.extensions)
+        self._context = None  # a subclass may have set variables since
+        with _without_traceback():
+            if torch_fallback.is_needed(self.extensions, self.context):
+                torch_fallback.build(self, self.context)
+            elif type(self).build_extension is BuildExtension.build_extension and not self.shlibs:
+                self._build_together(self.extensions)
+            else:
+                # The override may use each file as soon as its call to super() returns.
+                for extension in self.extensions:
+                    with self._unless_optional(extension):
+                        self._context = None
+                        self.build_extension(extension)
+
+    def build_extension(self, ext: Extension) -> None:
+        with _without_traceback():
+            if isinstance(ext, Library) or torch_fallback.is_needed(self.extensions, self.context):
+                super().build_extension(ext)
+            else:
+                self._build_together([ext])
+
+    def copy_file(self, infile: Any, outfile: Any, *args: Any, **kwargs: Any) -> Any:
+        if not str(infile).endswith(".so") or os.path.isdir(outfile):
+            return super().copy_file(infile, outfile, *args, **kwargs)
+        publish(os.fspath(infile), os.fspath(outfile))
+        return outfile, True
+
+    def copy_extensions_to_source(self) -> None:
+        for extension in self.extensions:
+            built, in_place = self._locations(extension)
+            import_check.remove(in_place)
+            if extension.optional and not os.path.exists(built):
+                _remove(in_place)
+        super().copy_extensions_to_source()
+
+    def get_source_files(self) -> list[str]:
+        """With the headers, so that an sdist is complete."""
+        self.check_extensions_list(self.extensions)
+        shipped = (path for extension in self.extensions for path in project_files(extension))
+        listed = (path for path in super().get_source_files() if not os.path.isabs(path))
+        return list(dict.fromkeys([*listed, *shipped]))
+
+    def copies_of(self, extension: Extension) -> list[str]:
+        """Where a finished build has put it."""
+        built, in_place = self._locations(extension)
+        return list(filter(os.path.exists, [built, in_place] if self.inplace else [built]))
+
+    def _locations(self, extension: Extension) -> tuple[str, str]:
+        """In the build folder, and in the source tree."""
+        name = self.get_ext_fullname(extension.name)
+        filename = self.get_ext_filename(name)
+        build_py: Any = self.get_finalized_command("build_py")
+        package = build_py.get_package_dir(name.rpartition(".")[0])
+        return os.path.join(self.build_lib, filename), os.path.join(
+            package, os.path.basename(filename)
+        )
+
+    @contextlib.contextmanager
+    def _unless_optional(self, extension: Extension) -> Iterator[None]:
+        try:
+            yield
+        except (setuptools_errors.CCompilerError, setuptools_errors.BaseError) as error:
+            if not extension.optional:
+                raise
+            self._skip(extension.name, error)
+
+    def _skip(self, name: str, error: Exception) -> None:
+        self.context.reporter.warn(f"the optional extension {name} was not built: {error}")
+
+    def _build_together(self, extensions: Sequence[Extension]) -> None:
+        specs = []
+        for extension in extensions:
+            if extension.optional:  # if it fails, an earlier build of it must not be shipped
+                _remove(self.get_ext_fullpath(extension.name))
+            with self._unless_optional(extension):
+                specs.append(self._describe(extension))
+        jobs = None if isinstance(self.parallel, bool) else self.parallel
+        request = BuildRequest(os.getcwd(), tuple(specs), jobs and int(jobs))
+        outcome = pipeline.build(request, self.context)
+        self.built.update(outcome.built)
+        for name, error in outcome.failed.items():
+            self._skip(name, error)
+
+    def _describe(self, extension: Extension) -> ExtensionSpec:
+        recorder = Recorder(self.compiler)
+        compiler, self.compiler = self.compiler, recorder.compiler
+        try:
+            super().build_extension(extension)
+        finally:
+            self.compiler = compiler
+        return to_spec(extension, recorder, self.context)
+
+
+_SETTING_KEYS = {name.replace("-", "_") for name in key_names(Settings)}
+
+
+def _command_options(command: build_ext) -> set[str]:
+    return {option[0].rstrip("=").replace("-", "_") for option in command.user_options}
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)

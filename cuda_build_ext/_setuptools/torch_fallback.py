@@ -1,0 +1,108 @@
+"""Windows, macOS, ROCm and SYCL: make our checks and choices, and let torch's builder compile."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from setuptools import Extension
+from setuptools.command.build_ext import build_ext
+
+from .._compat.originals import torchs_own
+from .._config.read import exported
+from .._model.nvcc_args import last_value, parse_nvcc_args, to_arguments
+from .._model.spec import CUDA_SUFFIXES
+from .._pipeline import BuildContext
+from .._plan.flags import with_standard
+from .._probe.msvc import variables_for_cl
+from .._probe.torch_install import missing_torch
+from .._select.targets import TARGET_OPTIONS
+from .._steps.compile import THREADS_SINCE
+from .extension import CUDA_LIBRARIES, TorchExtension
+from .translate import flag_groups
+
+PLATFORM = sys.platform
+
+
+def is_needed(extensions: Sequence[Extension], context: BuildContext) -> bool:
+    has_sycl = any(str(source).endswith(".sycl") for each in extensions for source in each.sources)
+    return PLATFORM != "linux" or has_sycl or bool(context.framework and context.framework.is_rocm)
+
+
+def build(command: build_ext, context: BuildContext) -> None:
+    if context.framework is None:
+        raise missing_torch()
+    variables = {"MAX_JOBS": str(context.budget().jobs or context.budget().slots())}
+    if PLATFORM == "win32":
+        variables.update(variables_for_cl(context.environment))
+    if any(_needs_nvcc(each, context) for each in command.extensions):
+        variables["CUDA_HOME"] = context.toolkit.root
+    context.reporter.info("torch's builder compiles here, without our cache and fast path")
+    with exported(variables):
+        from torch.utils import cpp_extension
+
+        if "CUDA_HOME" in variables:  # it may have been imported, and have guessed, before
+            cpp_extension.CUDA_HOME = variables["CUDA_HOME"]
+        builder: Any = torchs_own("BuildExtension")(command.distribution)
+        vars(builder).update(vars(command))
+        builder.extensions = [_prepared(each, context) for each in command.extensions]
+        # A subclass's own build_extension still runs, and reaches torch's patched compiler.
+        builder.build_extension = command.build_extension
+        builder.build_extensions()
+
+
+def _needs_nvcc(extension: Extension, context: BuildContext) -> bool:
+    if context.framework is not None and context.framework.is_rocm:
+        return False
+    has_cuda = any(str(source).endswith(CUDA_SUFFIXES) for source in extension.sources)
+    return has_cuda or "cudart" in extension.libraries
+
+
+def _prepared(original: Extension, context: BuildContext) -> Extension:
+    assert context.framework is not None
+    extension: Any = copy.copy(original)
+    if isinstance(original, TorchExtension) and original.is_cuda:
+        # torch's constructor adds this platform's GPU libraries, and hipifies for ROCm.
+        made = torchs_own("CUDAExtension")(
+            original.name,
+            list(original.sources),
+            include_dirs=list(original.include_dirs),
+            library_dirs=list(original.library_dirs),
+            libraries=[each for each in original.libraries if each not in CUDA_LIBRARIES],
+            py_limited_api=original.py_limited_api,
+        )
+        for name in ("sources", "include_dirs", "library_dirs", "libraries"):
+            setattr(extension, name, list(dict.fromkeys(getattr(made, name))))
+    groups = {key: list(flags) for key, flags in flag_groups(original, context).items()}
+    if isinstance(original, TorchExtension) or "torch" in original.libraries:
+        for key in ("cxx", "nvcc"):
+            groups[key] = _raised(groups[key], context)
+    if _needs_nvcc(original, context):
+        groups["nvcc"] = _with_targets(groups["nvcc"], context, len(extension.sources))
+    extension.extra_compile_args = groups
+    return extension  # type: ignore[no-any-return]
+
+
+def _raised(flags: list[str], context: BuildContext) -> list[str]:
+    """Raise a standard that the project names. torch's builder adds one where it names none."""
+    assert context.framework is not None
+    spelled = [flag.replace("/std:", "-std=") for flag in flags]
+    raised = with_standard(
+        spelled, context.framework.cxx_standard, str(context.framework), context.reporter
+    )
+    return [
+        new.replace("-std=", "/std:") if "/std:" in old else new
+        for old, new in zip(flags, raised, strict=False)
+    ]
+
+
+def _with_targets(flags: list[str], context: BuildContext, files: int) -> list[str]:
+    targets = context.targets(tuple(flags))
+    context.reporter.info(f"targets {targets}")
+    options = [each for each in parse_nvcc_args(flags) if each.name not in TARGET_OPTIONS]
+    result = [*to_arguments(options), *targets.flags]
+    if context.toolkit.release >= THREADS_SINCE and last_value(options, "-t") is None:
+        result += ["--threads", str(context.budget().nvcc_threads(files, len(targets.archs)))]
+    return result

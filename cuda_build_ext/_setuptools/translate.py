@@ -1,0 +1,150 @@
+"""Turn what setuptools would hand to its compiler into a request for one binary."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from setuptools import Extension
+
+from .._config.tables import unknown_key
+from .._model.errors import SettingError
+from .._model.spec import CUDA_SUFFIXES, ExtensionSpec
+from .._pipeline import BuildContext
+from .extension import TorchExtension
+
+_FLAG_GROUPS = ("cxx", "nvcc", "nvcc_dlink", "sycl")
+_TORCH_LIBRARIES = {"c10", "torch", "torch_cpu", "torch_python"}
+
+
+class Recorder:
+    """Has a `compiler` that only takes notes, so that setuptools and Cython still do their part."""
+
+    def __init__(self, compiler: Any) -> None:
+        self.compiler = copy.copy(compiler)
+        self.compiler.compile = self._compile
+        self.compiler.link_shared_object = self._link
+        self.compiling: dict[str, Any] = {}
+        self.linking: dict[str, Any] = {}
+
+    def _compile(self, sources: Sequence[str], **arguments: Any) -> list[str]:
+        self.compiling = {"sources": sources, **arguments}
+        return []
+
+    def _link(self, objects: Sequence[str], output: str, **arguments: Any) -> None:
+        self.linking = {"objects": objects, "output": output, **arguments}
+
+
+def to_spec(extension: Extension, recorder: Recorder, context: BuildContext) -> ExtensionSpec:
+    compiler, compiling, linking = recorder.compiler, recorder.compiling, recorder.linking
+    sources = _texts(compiling["sources"])
+    groups = flag_groups(extension, context)
+    debug = ("-g",) if compiling.get("debug") else ()
+    macros = tuple(map(_macro_flag, [*(compiling.get("macros") or ()), *compiler.macros]))
+    include_dirs = _texts([*(compiling.get("include_dirs") or ()), *compiler.include_dirs])
+    library_dirs = _texts([*(linking.get("library_dirs") or ()), *compiler.library_dirs])
+    libraries = _texts([*(linking.get("libraries") or ()), *compiler.libraries])
+    run_paths = _texts(
+        [*(linking.get("runtime_library_dirs") or ()), *compiler.runtime_library_dirs]
+    )
+    guessed = () if isinstance(extension, TorchExtension) else _torchs_guess_at_the_toolkit()
+    return ExtensionSpec(
+        name=extension.name,
+        output=os.fspath(linking["output"]),
+        sources=sources,
+        include_dirs=tuple(each for each in include_dirs if each not in guessed),
+        macros=macros,
+        base_flags=(*_base_flags(compiler.compiler_so, context), *debug),
+        cxx_flags=groups["cxx"],
+        nvcc_flags=(*debug, *groups["nvcc"]),
+        archs=getattr(extension, "archs", None),
+        source_archs=tuple(getattr(extension, "source_archs", {}).items()),
+        late_macros=_torch_macros(extension, [*macros, *groups["cxx"], *groups["nvcc"]], context),
+        device_link_flags=groups.get("nvcc_dlink"),
+        base_link_flags=(*_flags_of(compiler.linker_so), *debug),
+        extra_objects=_texts([*linking["objects"], *compiler.objects]),
+        library_dirs=tuple(each for each in library_dirs if each not in guessed),
+        libraries=libraries,
+        link_flags=(
+            *(word for each in run_paths for word in ("-Xlinker", "-rpath", "-Xlinker", each)),
+            *_texts(linking.get("extra_postargs") or ()),
+        ),
+        depends=tuple(filter(os.path.isfile, _texts(extension.depends))),
+        uses_framework=_uses_torch(extension, sources, include_dirs, context),
+        uses_cuda_runtime="cudart" in libraries,
+        optional=bool(extension.optional),
+    )
+
+
+def flag_groups(extension: Extension, context: BuildContext) -> dict[str, tuple[str, ...]]:
+    flags: Any = extension.extra_compile_args or []
+    if not isinstance(flags, Mapping):
+        flags = {"cxx": flags, "nvcc": flags}
+    groups: dict[str, tuple[str, ...]] = {"cxx": (), "nvcc": ()}
+    for key, values in flags.items():
+        place = f"{extension.name}: extra_compile_args[{key!r}]"
+        if isinstance(values, str):
+            raise SettingError(f"{place} must be a list", fix=f"write {values.split()}")
+        if key not in _FLAG_GROUPS and values:  # torch ignores these, so we can only warn
+            context.reporter.warn(f"ignoring flags: {unknown_key(place, str(key), _FLAG_GROUPS)}")
+        groups[key] = tuple(filter(None, _texts(values or ())))
+    return groups
+
+
+def _texts(values: Iterable[object]) -> tuple[str, ...]:
+    return tuple(map(str, values))
+
+
+def _macro_flag(macro: tuple[object, ...]) -> str:
+    if len(macro) == 1:
+        return f"-U{macro[0]}"
+    return f"-D{macro[0]}" if macro[1] is None else f"-D{macro[0]}={macro[1]}"
+
+
+def _flags_of(command: Sequence[str]) -> list[str]:
+    """A command such as `ccache gcc -O2`, less its programs."""
+    return list(itertools.dropwhile(lambda word: not word.startswith("-"), command))
+
+
+def _base_flags(command: Sequence[str], context: BuildContext) -> list[str]:
+    """Python's CFLAGS bring `-g`, which slows a compile by a third and makes objects huge."""
+    users = {word for name in ("CFLAGS", "CPPFLAGS") for word in context.environment.words(name)}
+    pythons = set((sysconfig.get_config_var("CFLAGS") or "").split())
+    unwanted = {"-Wstrict-prototypes"} | ({"-g"} & pythons) - users
+    return [flag for flag in _flags_of(command) if flag not in unwanted]
+
+
+def _torch_macros(
+    extension: Extension, flags: Sequence[str], context: BuildContext
+) -> tuple[str, ...]:
+    macros = ["-DTORCH_API_INCLUDE_EXTENSION_H"]
+    is_stated = any(flag.startswith("-DPy_LIMITED_API") for flag in flags)
+    if extension.py_limited_api and context.framework and not is_stated:
+        macros.append(f"-DPy_LIMITED_API={context.framework.oldest_python}")
+    return (*macros, f"-DTORCH_EXTENSION_NAME={extension.name.rpartition('.')[2]}")
+
+
+def _uses_torch(
+    extension: Extension, sources: Sequence[str], include_dirs: Sequence[str], context: BuildContext
+) -> bool:
+    if isinstance(extension, TorchExtension) or _TORCH_LIBRARIES & set(extension.libraries):
+        return True
+    torch = context.framework
+    if torch is None:
+        return False
+    # torch's builder gives its CUDA flags to every .cu file, so such a file may rely on them.
+    has_cuda = torch.cuda is not None and any(each.endswith(CUDA_SUFFIXES) for each in sources)
+    return has_cuda or not set(torch.include_dirs).isdisjoint(include_dirs)
+
+
+def _torchs_guess_at_the_toolkit() -> tuple[str, ...]:
+    """torch's constructors add the folders of the first toolkit that they see, fitting or not."""
+    home = getattr(sys.modules.get("torch.utils.cpp_extension"), "CUDA_HOME", None)
+    if not home or not os.path.isfile(os.path.join(home, "include", "cuda_runtime.h")):
+        return ()
+    return tuple(os.path.join(home, name) for name in ("include", "lib64", "lib"))

@@ -1,0 +1,1 @@
+"""Run compilers and linkers as steps, in parallel."""

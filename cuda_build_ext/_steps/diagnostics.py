@@ -1,0 +1,95 @@
+"""Turn a failed step into an error that people can read."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import shlex
+import tempfile
+import time
+
+from .._cache.store import Store
+from .._model.errors import CompileError
+from .._model.hints import diagnose
+from .step import StepResult
+
+_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
+_ERROR = re.compile(
+    r"(?:^|[:;] )(?:fatal |catastrophic |internal compiler )?(?:error|Error|fatal)\b *(?:#\S+)?:"
+    r"|^\w+ (?:error|fatal) *:|cannot find -l|undefined reference|multiple definition"
+    r"|undefined hidden symbol|isn't defined"
+)
+# What belongs to the error above it: the quoted source, a caret, how a template was reached.
+_CONTINUES = re.compile(r"\s|.*: note: ")
+_LEADS_HERE = re.compile(r"required from here|^In file included from |^ +from .*:$")
+_MAX_LINES, _MAX_WIDTH = 10, 400
+
+
+def first_error(output: str) -> list[str]:
+    """The first diagnostic that is an error, or else the output's end."""
+    lines = _COLOUR.sub("", output).splitlines()
+    start = next((at for at, line in enumerate(lines) if _is_error(line)), None)
+    if start is None:
+        return [_cut(line) for line in lines if line.strip()][-_MAX_LINES:]
+    following = itertools.takewhile(
+        lambda line: _CONTINUES.match(line) and not _is_error(line), lines[start + 1 :]
+    )
+    block = [lines[start], *following]
+    # When the error lies in a header, the last of these is the user's line that led there.
+    expansions = [line for line in block if "note: in expansion of macro" in line]
+    origins = expansions or [*filter(_LEADS_HERE.search, lines[max(0, start - 50) : start])]
+    shown = block[: block.index(expansions[0])] if expansions else block
+    return [_cut(line) for line in (*shown[:_MAX_LINES], *map(str.strip, origins[-1:]))]
+
+
+def has_error(output: str) -> bool:
+    return any(map(_is_error, _COLOUR.sub("", output).splitlines()))
+
+
+def _is_error(line: str) -> bool:
+    is_quoted_source = line.startswith((" ", "\t"))
+    before_any_warning = re.split(r": (?:warning|note|remark)\b", line[:_MAX_WIDTH])[0]
+    return not is_quoted_source and _ERROR.search(before_any_warning) is not None
+
+
+def _cut(line: str) -> str:
+    return line.rstrip() if len(line) <= _MAX_WIDTH else f"{line[:_MAX_WIDTH]}..."
+
+
+def explained(doing: str, result: StepResult, store: Store | None) -> CompileError:
+    log = _write_log(result, store)
+    if result.was_killed:
+        return CompileError(
+            f"{doing} was killed even when it ran alone",
+            "cause: there is too little memory",
+            fix="free some memory, or raise the container's limit",
+            output=result.output,
+            log=log,
+        )
+    lines = first_error(result.output) or [f"it printed nothing, and exited with {result.status}"]
+    # A linker gives the reason for an undefined reference further down.
+    found = diagnose(result.output if "undefined reference" in lines[0] else "\n".join(lines))
+    return CompileError(
+        f"{doing} failed",
+        *lines,
+        *([f"cause: {found.cause}"] if found else []),
+        fix=found.fix if found else "",
+        output=result.output,
+        log=log,
+    )
+
+
+def _write_log(result: StepResult, store: Store | None) -> str:
+    """Outside the project, as pip removes its build folder. Pruning the cache removes old ones."""
+    text = "".join(f"$ {shlex.join(each)}\n" for each in result.commands) + "\n" + result.output
+    logs = store.folder / "logs" if store else None
+    for folder in (logs if store and logs and store.prepare_folder(logs) else None, None):
+        with contextlib.suppress(OSError):
+            prefix = time.strftime("%Y%m%d-%H%M%S-" if folder else "cuda-build-ext-")
+            handle, path = tempfile.mkstemp(prefix=prefix, suffix=".log", dir=folder)
+            with os.fdopen(handle, "w", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(text)
+            return path
+    return ""

@@ -1,1 +1,0 @@
-"""Run a plan: the cache, the step graph and the fast compile path."""

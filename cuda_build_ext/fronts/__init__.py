@@ -1,1 +1,0 @@
-"""The ways in: setuptools, the helper functions and the command line."""

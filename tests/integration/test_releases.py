@@ -1,0 +1,66 @@
+"""The fast path against plain nvcc on other toolkits and on the benchmark's inputs. All download."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from installers import install_toolkit
+from projects import REPOSITORY, Project, kernel, targets_in
+
+from cuda_build_ext import _pipeline as pipeline
+from cuda_build_ext._context import current_context
+from cuda_build_ext._fastpath.eligibility import CHECKED_RELEASES
+from cuda_build_ext._model.spec import BuildRequest, ExtensionSpec
+
+pytestmark = pytest.mark.slow
+DATA = Path(__file__).parents[1] / "data"
+VERIFIED = "both ways give the same machine code"
+
+
+def build_without_torch(project, sources, flags, **settings):
+    context = current_context({"verbose": True, **settings})
+    context.framework = None
+    binary = ExtensionSpec("ext", "ext.so", sources, nvcc_flags=flags, uses_framework=False)
+    pipeline.build(BuildRequest(str(project.root), (binary,)), context)
+
+
+@pytest.mark.parametrize("release", sorted(map(str, CHECKED_RELEASES)))
+def test_each_checked_release(release, project, tmp_path_factory, monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_HOME", str(install_toolkit(release, tmp_path_factory)))
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;9.0a;12.0+PTX")
+    shutil.copy(DATA / "kernels.cu", project.root)
+    build_without_torch(project, ("kernels.cu",), ("--extended-lambda", "-lineinfo"), verify=True)
+    output = capsys.readouterr().err
+    assert f"CUDA {release} in" in output
+    assert VERIFIED in output
+    assert targets_in(project.root / "ext.so") == {"sm_80", "sm_90a", "sm_120", "ptx_120"}
+
+
+def test_an_activated_conda_toolkit_with_link_time_optimisation(
+    project, tmp_path_factory, monkeypatch, capsys
+):
+    prefix = install_toolkit("12.8", tmp_path_factory)
+    (host,) = prefix.glob("bin/*-conda-linux-gnu-c++")
+    monkeypatch.setenv("PATH", f"{prefix}/bin:{os.environ['PATH']}")
+    monkeypatch.setenv("NVCC_PREPEND_FLAGS", f" -ccbin={host}")
+    project.write("a.cu", "extern __device__ int far();\n" + kernel(device="far()"))
+    project.write("b.cu", "__device__ int far() { return 7; }\n")
+    build_without_torch(
+        project, ("a.cu", "b.cu"), ("-rdc=true", "-gencode=arch=compute_70,code=lto_70")
+    )
+    assert f"({host})" in capsys.readouterr().err
+    assert targets_in(project.root / "ext.so") == {"sm_70"}
+
+
+@pytest.mark.parametrize("name", ["rotary", "causal-attention", "fast-transformers", "torchsort"])
+def test_the_benchmarks_inputs_compile_to_the_same_code(name, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(REPOSITORY / "benchmarks")
+    import build_time
+
+    given = build_time.INPUTS[name]
+    build_time.write_project(given, "ours", tmp_path / "project", tmp_path / "downloads")
+    project = Project(tmp_path / "project", tmp_path / "cache")
+    output = project.build(CUDA_BUILD_EXT_VERIFY=1, TORCH_CUDA_ARCH_LIST="9.0")
+    assert output.count(VERIFIED) == len(given.sources)
+    assert "not shortened" not in output

@@ -1,0 +1,164 @@
+"""Small projects that really get built. Most avoid torch's headers, and so take seconds."""
+
+import ctypes
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import cuda_build_ext
+from cuda_build_ext._probe.torch_install import torch_folder
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+_OURS = re.compile(r"CUDA|NVCC|TORCH_|MAX_JOBS|C(XX|PP)?FLAGS$|CC$|CXX$|LDFLAGS$|SOURCE_DATE_EPOCH")
+KERNEL = """\
+__global__ void kernel(int* out) {{ *out = {device}; }}
+extern "C" int value() {{ return {host}; }}
+"""
+
+
+def kernel(host=1, device=1):
+    return KERNEL.format(host=host, device=device)
+
+
+def function(result, name="value"):
+    return f'extern "C" int {name}() {{ return {result}; }}\n'
+
+
+def clean_environment(**variables):
+    kept = {name: value for name, value in os.environ.items() if not _OURS.match(name)}
+    # As on a machine with no GPU, wherever the tests run.
+    merged = {**kept, "CUDA_VISIBLE_DEVICES": "", **variables}
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def run(argv, *, ok=True, **arguments):
+    arguments.setdefault("env", clean_environment())
+    done = subprocess.run(
+        list(map(str, argv)),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        check=False,
+        **arguments,
+    )
+    assert (done.returncode == 0) == ok, done.stdout
+    return done.stdout
+
+
+@functools.cache
+def toolkit():
+    return cuda_build_ext.find_toolkit()
+
+
+def cuobjdump(*arguments):
+    beside_torch = torch_folder().parent / "nvidia" / "cu13" / "bin"
+    program = shutil.which("cuobjdump", path=f"{beside_torch}{os.pathsep}{os.environ['PATH']}")
+    assert program, "cuobjdump is missing: install the test extra"
+    return run([program, *arguments])
+
+
+def targets_in(library):
+    """Such as {"sm_80", "ptx_80"}."""
+    listing = cuobjdump("--list-elf", "--list-ptx", library)
+    found = re.findall(r"\.sm_(\w+)\.(cubin|ptx)", listing)
+    return {f"{'sm' if kind == 'cubin' else 'ptx'}_{number}" for number, kind in found}
+
+
+def section(library, name):
+    with tempfile.NamedTemporaryFile() as file:
+        run(["objcopy", "-O", "binary", f"--only-section={name}", library, file.name])
+        return Path(file.name).read_bytes()
+
+
+@functools.cache
+def _load_dependencies():
+    import torch  # noqa: F401
+
+
+def call(library, name="value", returns=ctypes.c_int):
+    """Load a private copy: the loader would answer from a file that it has seen before."""
+    _load_dependencies()
+    with tempfile.NamedTemporaryFile(suffix=".so") as copy:
+        shutil.copyfile(library, copy.name)
+        loaded = getattr(ctypes.CDLL(copy.name), name)
+        loaded.restype = returns
+        return loaded()
+
+
+class Project:
+    def __init__(self, root, cache):
+        self.root = Path(root)
+        self.cache = Path(cache)
+        self.root.mkdir(parents=True, exist_ok=True)
+
+    def write(self, name, text):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return path
+
+    def setup(self, *extensions, command="BuildExtension", preamble=""):
+        """Each extension is Python source."""
+        self.write(
+            "setup.py",
+            "from setuptools import Extension, setup\n"
+            "from cuda_build_ext import BuildExtension, CppExtension, CUDAExtension\n"
+            f"{preamble}\n"
+            f"setup(name='demo', version='1', packages=[], ext_modules=[{', '.join(extensions)}],\n"
+            f"      cmdclass={{'build_ext': {command}}})\n",
+        )
+        return self
+
+    def cuda(self, source=None, **arguments):
+        """One extension, `ext`, from a.cu."""
+        self.write("a.cu", source or kernel())
+        return self.setup(f"CUDAExtension('ext', ['a.cu'], **{arguments!r})")
+
+    def cpp(self, source, **arguments):
+        self.write("a.cpp", source)
+        return self.setup(f"CppExtension('ext', ['a.cpp'], **{arguments!r})")
+
+    def environment(self, **variables):
+        usual = {
+            "CUDA_BUILD_EXT_CACHE_DIR": self.cache,
+            "CUDA_BUILD_EXT_VERBOSE": "1",
+            "TORCH_CUDA_ARCH_LIST": "8.0",
+        }
+        return clean_environment(**{**usual, **variables})
+
+    def command(self, *arguments):
+        return [sys.executable, "setup.py", "build_ext", "--inplace", *arguments]
+
+    def build(self, *arguments, ok=True, **variables):
+        output = run(
+            self.command(*arguments), ok=ok, cwd=self.root, env=self.environment(**variables)
+        )
+        assert "Traceback" not in output, output
+        return output
+
+    def start(self, **variables):
+        return subprocess.Popen(
+            self.command(),
+            cwd=self.root,
+            env=self.environment(**variables),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    def library(self, name="ext"):
+        (found,) = self.root.glob(f"{name}.*so")
+        return found
+
+    def value(self, name="ext"):
+        return call(self.library(name))
+
+    def copy_to(self, root):
+        shutil.copytree(self.root, root, ignore=shutil.ignore_patterns("build", "*.so"))
+        return Project(root, self.cache)

@@ -1,0 +1,229 @@
+"""Each of our parsers gives a result or its own clear error: no other exception, and no hang.
+
+FUZZ_EXAMPLES=20000 runs them for longer.
+"""
+
+import contextlib
+import io
+import os
+import signal
+
+import fakes
+import pytest
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+from projects import kernel, run, section, toolkit
+
+from cuda_build_ext._cache import include_scan
+from cuda_build_ext._cache.depfiles import parse_depfile, parse_link_trace
+from cuda_build_ext._fastpath.dry_run import UnexpectedStepsError, parse_dry_run
+from cuda_build_ext._fastpath.tree_shake import UnreadableError, tree_shake
+from cuda_build_ext._model.arch import ArchList, format_list
+from cuda_build_ext._model.build_record import BuildRecord
+from cuda_build_ext._model.errors import BuildError
+from cuda_build_ext._model.hints import diagnose
+from cuda_build_ext._model.nvcc_args import parse_nvcc_args
+from cuda_build_ext._probe.elf import read_library
+from cuda_build_ext._probe.fatbin import read_images
+from cuda_build_ext._probe.nvcc import parse_release
+from cuda_build_ext._select.targets import TargetChooser, named_in_flags
+from cuda_build_ext._setuptools.import_check import mismatch
+from cuda_build_ext._steps.diagnostics import first_error
+
+fuzz = settings(
+    max_examples=int(os.environ.get("FUZZ_EXAMPLES", 150)),
+    suppress_health_check=list(HealthCheck),
+)
+CHOOSER = TargetChooser(fakes.toolkit("13.0"), fakes.torch(), list, fakes.Transcript())
+RECORD = BuildRecord("2.14.1+cu130", "13.0", "13.0", True, None, {"a._C": "8.0"}, "abc").to_json()
+IN_TORCH = '# 1 "a.cu"\n# 1 "/torch/a.h" 1\n'
+HEADER = """\
+namespace c10 { inline namespace v1 {
+template <class T, int N = (1 > 2)> struct Box : Base<T> { T get() const { return {}; } ~Box(); };
+template <> struct Box<int> {}; enum class Kind : char { a, b = 2 }; using Alias = Box<float>;
+extern "C" { int f(const char* s = "}{", char c = '"'); } static int table[] = {1, 2};
+inline bool operator<(Alias a, Alias b) { auto s = R"x(})x"; return [&] { return 1'000; }(); }
+#pragma GCC diagnostic push
+using namespace std; namespace alias = ::c10; typedef void (*callback)(int);
+} }
+"""
+IN_USERS_FILE = '\n# 2 "a.cu" 2\nint main() { return c10::Alias().get(); }\n'
+
+
+@contextlib.contextmanager
+def survives(*expected):
+    """The limit is on CPU time, and far above what any input needs. It only turns a hang red."""
+
+    def hung(*_):
+        pytest.fail("it hangs")
+
+    before = signal.signal(signal.SIGVTALRM, hung)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 20)
+    try:
+        yield
+    except expected as error:
+        assert str(error).strip()
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+
+
+def soup(*words):
+    return st.lists(st.sampled_from(words) | st.text(max_size=2), max_size=12).map("".join)
+
+
+@st.composite
+def damaged(draw, sample, pieces):
+    """A real input with a few parts cut, repeated or replaced."""
+    for _ in range(draw(st.integers(1, 4))):
+        start = draw(st.randoms()).randint(0, len(sample))
+        end = start + draw(st.integers(0, 12))
+        sample = sample[:start] + draw(st.just(sample[start:end] * 2) | pieces) + sample[end:]
+    return sample
+
+
+@st.composite
+def overwritten(draw, sample, spans):
+    changed = bytearray(sample)
+    for _ in range(draw(st.integers(1, 6))):
+        at = draw(st.randoms()).choice(draw(st.sampled_from(spans)))
+        changed[at] = draw(st.sampled_from([0, 1, 6, 11, 0x7F, 0xFF]))
+    return bytes(changed)
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("real")
+    (folder / "a.cu").write_text(kernel())
+    nvcc = [toolkit().nvcc, "-c", "a.cu", "-arch=sm_80", "-Xcompiler=-fPIC", "--keep"]
+    run(nvcc, cwd=folder)
+    run(["g++", "-shared", "a.o", "-o", "a.so"], cwd=folder)
+    return {
+        "version": run([toolkit().nvcc, "-V"]),
+        "dry run": run([*nvcc, "--dryrun"], cwd=folder),
+        "library": (folder / "a.so").read_bytes(),
+        "fatbin": section(folder / "a.so", ".nv_fatbin"),
+    }
+
+
+@fuzz
+@given(soup(*"8.0 90 12.0 10 0 sm_ compute_ a f +PTX ; , ( ) all native Ada -real .".split(), " "))
+def test_arch_lists(text):
+    with survives(BuildError):
+        archs = CHOOSER.from_list(text, "the list").archs
+        assert ArchList.parse(format_list(archs)).archs == archs
+
+
+@fuzz
+@given(
+    st.lists(
+        soup(*"-gencode -arch -code = , [ ] arch= code= sm_ compute_ lto_ 80 90a 00 all".split()),
+        max_size=4,
+    )
+)
+def test_target_flags(flags):
+    with survives(BuildError):
+        assert CHOOSER.choose(parse_nvcc_args(flags), None).flags
+    with survives(BuildError):
+        assert CHOOSER.overridden(named_in_flags(parse_nvcc_args(flags)), "8.6").archs
+
+
+@fuzz
+@given(st.data())
+def test_nvccs_output(real, data):
+    pieces = soup('"', "\\", "\n", "#$ ", " -o ", "=", "$", "9" * 5000, " -E ", " -c ")
+    with survives(BuildError):
+        assert parse_release(data.draw(damaged(real["version"], pieces))).major < 1000
+    with survives(UnexpectedStepsError):
+        assert parse_dry_run(data.draw(damaged(real["dry run"], pieces))).device_passes
+
+
+@fuzz
+@given(
+    soup(*": \\ $$ # ( ) a.h error: undefined symbol: cospi".split(), " ", "\n", "\r\n", "\x1b[")
+)
+def test_depfiles_link_traces_and_diagnostics(text):
+    with survives():
+        assert all(parse_depfile(text) + parse_link_trace(text))
+        assert len(first_error(text)) <= 11
+        diagnose(text)
+
+
+@fuzz
+@given(
+    st.lists(
+        st.text("ab /#$:\t\u00e9", min_size=1).filter(lambda name: name.strip(":")), max_size=5
+    )
+)
+def test_a_depfile_gives_back_the_paths_that_gcc_would_write(paths):
+    escaped = (
+        p.replace("$", "$$").replace("#", "\\#").replace(" ", "\\ ").replace("\t", "\\\t")
+        for p in paths
+    )
+    assert parse_depfile("a.o: " + " \\\n ".join(escaped) + "\n") == paths
+
+
+@fuzz
+@given(
+    damaged(
+        HEADER,
+        soup(
+            *'{ } ( ) < > [ ] ; :: " \' R"( = , @ template struct namespace using operator'.split(),
+            " ",
+            "\n#",
+        ),
+    ),
+    st.booleans(),
+)
+@example("int f([[a)]];", False)
+def test_the_source_scanner(header, for_device):
+    text = (IN_TORCH + header + IN_USERS_FILE).encode(errors="replace").decode("latin-1")
+    with survives(UnreadableError):
+        shortened = tree_shake(text, "/torch", (), for_device=for_device).text
+        assert shortened.count("\n") == text.count("\n")
+
+
+@fuzz
+@given(
+    damaged(RECORD, soup(*'" { } [ ] : , null true 1 1e999 \\u0000 \\ud800'.split(), "9" * 5000))
+)
+def test_build_records(text):
+    with survives(BuildError):
+        record = BuildRecord.from_json(text)
+        assert BuildRecord.from_json(record.to_json()) == record
+        mismatch(vars(record), "2.14.1", "13.0", True)
+
+
+@fuzz
+@given(st.data())
+def test_binaries(real, data):
+    library, fatbin = real["library"], real["fatbin"]
+    tables = [range(4, 64), range(64, 3000), range(len(library) - 2000, len(library))]
+    with survives(BuildError):
+        assert read_library(io.BytesIO(data.draw(overwritten(library, tables)))).machine
+    with survives(BuildError):
+        assert all(read_images(data.draw(overwritten(fatbin, [range(100)]))))
+
+
+@pytest.mark.parametrize(
+    "unit",
+    ["(", "{", "<", '"', "\\", " ", "a", "a::", "#", 'R"(', "template<", "struct a:", "cospi "],
+)
+def test_long_runs_of_one_thing(unit, tmp_path):
+    """Where a pattern backtracks, these take minutes."""
+    text = unit * (200_000 // len(unit))
+    with survives(UnreadableError):
+        tree_shake(f"{IN_TORCH}namespace c10 {{ {text}; }}{IN_USERS_FILE}", "/torch", ())
+    with survives(UnreadableError):
+        tree_shake(f"{IN_TORCH}{HEADER}{IN_USERS_FILE}{text}", "/torch", ())
+    with survives(UnexpectedStepsError):
+        parse_dry_run(f"#$ {text}")
+    with survives(BuildError):
+        ArchList.parse(text[:10_000])
+    with survives(BuildError):
+        BuildRecord.from_json(text.replace("(", "["))
+    (tmp_path / "a.h").write_text(text)
+    with survives():
+        assert not include_scan._scan(str(tmp_path / "a.h"), unit).names
+        assert len(parse_depfile(f"a: {text}")) <= len(text)
+        parse_link_trace(text), first_error(text), diagnose(text)

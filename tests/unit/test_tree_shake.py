@@ -1,0 +1,200 @@
+"""Each rule of shortening, on a miniature torch: the program must print what it prints whole."""
+
+import contextlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from projects import run
+
+from cuda_build_ext._fastpath.assembly import differences
+from cuda_build_ext._fastpath.tree_shake import UnreadableError, tree_shake
+
+UNUSED = "namespace c10 { struct Unused { int unused_member() { return 0; } }; }\n"
+# In each, losing a declaration would still compile, and give another result than 1.
+TRAPS = {
+    "a better overload": (
+        "namespace at { inline int f(long) { return 0; } } namespace at { inline int f(int) { return 1; } }",
+        "at::f(0)",
+    ),
+    "an overload reached by conversion": (
+        "namespace at { struct S { S(double) {} }; inline int f(...) { return 0; }"
+        " inline int f(S) { return 1; } inline int g() { return f(1.0); } }",
+        "at::g()",
+    ),
+    "an overload reached by braces": (
+        "namespace at { struct P { int a, b; }; struct Q { Q(long, long) {} };"
+        " template <class = void> int f(Q) { return 0; } inline int f(P) { return 1; }"
+        " inline int g() { return f({1, 2}); } }",
+        "at::g()",
+    ),
+    "argument-dependent lookup from the user": (
+        "namespace at::x { struct T {}; inline int f(T) { return 1; } } namespace at { inline x::T make() { return {}; } }",
+        "f(at::make())",
+        "template <class T> int f(T) { return 0; }",
+    ),
+    "argument-dependent lookup from a template": (
+        "namespace c10 { template <class T> int f(T) { return 0; } template <class T> int g(T t) { return f(t); } }"
+        " namespace at { struct T {}; inline int f(T) { return 1; } }",
+        "c10::g(at::T())",
+    ),
+    "an operator reached by conversion": (
+        "namespace at { struct T {}; struct V { V(int) {} }; struct W { W(int) {} };"
+        " template <class X> int operator+(V, X) { return 0; } inline int operator+(W, T) { return 1; } }",
+        "(at::V(0), 0 + at::T())",
+    ),
+    "a specialisation": (
+        "namespace pybind11 { template <class T, class = void> struct caster { enum { n = 0 }; }; }"
+        " namespace at { struct T {}; using Alias = T; }"
+        " namespace pybind11 { template <> struct caster<at::Alias> { enum { n = 1 }; }; }",
+        "pybind11::caster<at::T>::n",
+    ),
+    "a conditional specialisation": (
+        "namespace c10 { template <bool> struct on {}; template <> struct on<true> { using type = void; };"
+        " template <class T> struct trait { static constexpr bool value = true; };"
+        " template <class T, class = void> struct pick { enum { n = 0 }; };"
+        " template <class T> struct pick<T, typename on<trait<T>::value>::type> { enum { n = 1 }; }; }",
+        "c10::pick<int>::n",
+    ),
+    "a specialised function and variable": (
+        "namespace c10 { template <class T> constexpr int v = 0; template <> constexpr int v<int> = 1;"
+        " template <class T> int f() { return 0; } template <> inline int f<int>() { return 1; } }",
+        "c10::f<int>() * c10::v<int>",
+    ),
+    "a specialised member": (
+        "namespace c10 { template <class T> struct A { static int f() { return 0; } };"
+        " template <> inline int A<int>::f() { return 1; } }",
+        "c10::A<int>::f()",
+    ),
+    "an override with no keyword": (
+        "namespace at { struct B { virtual int f() { return 0; } int g() { return f(); } };"
+        " struct D : B { int f() { return 1; } }; }",
+        "at::D().g()",
+    ),
+    "a member that hides another": (
+        "namespace at { struct B { int f() { return 0; } }; struct D : B { int f() { return 1; } };"
+        " template <class T> int g(T t) { return t.f(); } }",
+        "at::g(at::D())",
+    ),
+    "a member that hides a function": (
+        "namespace at { inline int f() { return 0; } struct A { int g() { return f(); } int f() { return 1; } }; }",
+        "at::A().g() + 0 * at::f()",
+    ),
+    "a member that is only detected": (
+        "namespace at { struct A { void f(); }; template <class T> auto has(int) -> decltype(&T::f, 1) { return 1; }"
+        " template <class T> int has(...) { return 0; } }",
+        "at::has<at::A>(0)",
+    ),
+    "a name that a using-directive shows": (
+        "namespace at { inline int f(int) { return 1; } } namespace torch { using namespace at; }",
+        "f(0)",
+        "int f(long) { return 0; } using namespace torch;",
+    ),
+    "a name behind a namespace alias": (
+        "namespace torch::nn::functional { inline int f() { return 1; } }",
+        "F::f()",
+        "namespace F = torch::nn::functional;",
+    ),
+    "a name that hides an outer one": (
+        "namespace at { constexpr int n = 0; inline namespace v1 { namespace x { constexpr int n = 1; } } }",
+        "at::x::g()",
+        "namespace at::x { int g() { return n; } }",
+    ),
+    "a registration": (
+        "namespace c10 { inline int count; inline int add() { return ++count; } static int registered = add(); }",
+        "c10::count",
+    ),
+    "a registration by constructor": (
+        "namespace c10 { inline int count; struct R { R() { ++count; } }; static const R registered; }",
+        "c10::count",
+    ),
+    "a registration with an argument": (
+        'namespace c10 { inline int count; struct R { R(const char*) { ++count; } }; R registered("x"); }',
+        "c10::count",
+    ),
+    "a constructor function": (
+        "namespace c10 { inline int count; __attribute__((constructor)) static void start() { ++count; } }",
+        "c10::count",
+    ),
+    "a class defined after its use": (
+        "namespace at { struct B {}; struct Node; inline Node* next() { return nullptr; }"
+        " struct Node : B {}; }",
+        "f(at::next())",
+        "int f(void*) { return 0; } int f(at::B*) { return 1; }",
+    ),
+    "a pragma that lasts": (
+        "#pragma pack(push, 1)\nnamespace at { struct Gone {}; struct A { char c; int i; }; }\n#pragma pack(pop)\n",
+        "sizeof(at::A) == 5",
+    ),
+    "brackets in literals": (
+        "namespace at { inline auto gone() { return R\"x(\n}\" )\n)x\"; } inline char also() { return '{' + 1'0; }"
+        " inline int f() { return 1; } }",
+        "at::f()",
+    ),
+    "line numbers": (
+        "namespace at {\ninline int gone() {\nreturn 0;\n}\ninline int f() { return __builtin_LINE(); }\n}",
+        "at::f() == 5",
+    ),
+}
+
+
+def shortened(folder, header, user):
+    (folder / "torch").mkdir()
+    (folder / "torch/mini.h").write_text(f"{header}\n{UNUSED}")
+    (folder / "main.cpp").write_text(f'#include "torch/mini.h"\n{user}\n')
+    whole = run(["g++", "-std=c++20", "-E", folder / "main.cpp"])
+    return whole, tree_shake(whole, str(folder / "torch"), ["/usr"])
+
+
+@pytest.mark.parametrize("trap", TRAPS)
+def test_the_program_is_the_same(trap, tmp_path):
+    header, expression, *own = TRAPS[trap]
+    user = f"{''.join(own)}\nint main() {{ return ({expression}) == 1 ? 0 : 1; }}"
+    whole, short = shortened(tmp_path, header, user)
+    assert "unused_member" not in short.text
+    assert short.text.count("\n") == whole.count("\n")
+    for text in (whole, short.text):
+        run(["g++", "-std=c++20", "-x", "c++", "-", "-o", tmp_path / "main"], input=text)
+        run([tmp_path / "main"])
+
+
+def test_an_unnamed_member_of_a_kept_class_goes(tmp_path):
+    header = "namespace at { struct H {}; class T { public: int a(); H b() { return {}; } private: int c; }; }"
+    _, short = shortened(tmp_path, header, "int x = at::T().a();")
+    assert short.removed_names == {"H", "b", "Unused"}
+    assert "private: int c;" in short.text
+
+
+@pytest.mark.parametrize(
+    "header", ["namespace at {", "}", "int f(", "void f() " + "{" * 50 + "}" * 50]
+)
+def test_what_cannot_be_read_is_refused(header, tmp_path):
+    with pytest.raises(UnreadableError):
+        shortened(tmp_path, header, "")
+
+
+TOKENS = "namespace struct template operator using inline at T f :: < > ( ) { } ; , = : & ' \" \n"
+
+
+@given(st.lists(st.sampled_from(TOKENS.split(" ")), max_size=30))
+def test_any_text_is_shortened_or_refused(tokens):
+    text = f'\n# 1 "/torch/a.h"\n{" ".join(tokens)}\n# 1 "/a.cpp"\nat::T f;\n'
+    with contextlib.suppress(UnreadableError):
+        assert tree_shake(text, "/torch", []).text.count("\n") == text.count("\n")
+
+
+@pytest.mark.parametrize(
+    ("other", "expected"),
+    [
+        ('static int unused() { return puts("z"); } int f() { return puts("a"); }', []),
+        ('int f() { return puts("b"); }', ["_Z1fv"]),
+        ('int f() { return puts("a") + 1; }', ["_Z1fv"]),
+        ('int f() { return puts("a"); } int g() { return 0; }', ["_Z1gv"]),
+        ('int f() { return puts("a"); } static int ran = puts("");', [".init_array"]),
+    ],
+)
+def test_comparing_assembly(other, expected):
+    def assembly(code):
+        return run(["g++", "-S", "-x", "c++", "-", "-o", "-"], input=f"#include <stdio.h>\n{code}")
+
+    assert differences(assembly('int f() { return puts("a"); }'), assembly(other)) == expected
