@@ -1,10 +1,14 @@
-"""nvcc's command line, read as options with their values."""
+"""Parse nvcc's command line, and say what each option means to a build."""
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from .gcc_args import Option as Option
+from .gcc_args import Trait, parse_gcc_args, traits_from
+from .gcc_args import to_arguments as to_arguments
 
 # The options that take a value, by long name. Each is known elsewhere by its short name.
 _WITH_VALUE = {
@@ -43,35 +47,47 @@ _WITH_VALUE = {
 }
 _SHORT_NAMES = {**_WITH_VALUE, **{short: short for short in _WITH_VALUE.values()}}
 _JOINED = re.compile(r"(-[DUIL])(.+)|(-[Ot])(\d+)", re.DOTALL)
-
-
-@dataclass(frozen=True)
-class Option:
-    name: str
-    value: str
-    words: tuple[str, ...]  # as they stood on the command line
+# nvcc hands these to the host compiler, which knows them by the same names.
+_FORWARDED = ("-D", "-U", "-I", "-isystem", "-include")
+# As the table in gcc_args.py.
+_TABLE = {
+    r"-[gG]|--?(?:device-)?debug|--?(?:generate-)?line-?info": Trait.DEBUG_INFO,
+    r"""@.* | -optf\ .* | --?(?:keep|keep-dir|save-temps|time|M[MDFT]*)(?:[=\ ].*)?
+      | -X(?:ptxas|nvlink|fatbin)\ (?:.*[,\ ])?--?(?:optf|options-file)\b.*
+    """: Trait.UNTRACKED,
+    r"""-(?: [DUIOt] | isystem | include | std | gencode | arch | code | ccbin | Xcompiler | Xptxas
+          | Xfatbin | maxrregcount | ftz | prec-div | prec-sqrt | fmad | default-stream | Werror
+          | compress-mode | diag-suppress | static-global-template-stub)\ .*
+      | -Xcudafe\ --d(?:iag|isplay)\S* | -[wg] | -m64 | --disable-warnings | --debug
+      | --?(?: expt-relaxed-constexpr | (?:expt-)?extended-lambda | use_fast_math | restrict
+          | lineinfo | generate-line-info | res-usage | resource-usage | extra-device-vectorization
+          | Wno-deprecated-gpu-targets | Wno-deprecated-declarations)
+    """: Trait.FAST,
+}
 
 
 def parse_nvcc_args(flags: Iterable[str]) -> list[Option]:
+    """The options in nvcc's arguments, each under its short name."""
     options = []
-    words = iter(flags)
-    for word in words:
-        name, separator, value = _partition(word)
+    remaining = iter(flags)
+    for flag in remaining:
+        name, separator, value = (*re.split(r"([= ])", flag, maxsplit=1), "", "")[:3]
         if name in _SHORT_NAMES and separator == " ":  # one list item holding two arguments
-            options.append(Option(_SHORT_NAMES[name], value.strip(), (name, value.strip())))
+            options.append(_option(_SHORT_NAMES[name], value.strip(), name, value.strip()))
         elif name in _SHORT_NAMES and separator:
-            options.append(Option(_SHORT_NAMES[name], value, (word,)))
-        elif name in _SHORT_NAMES and (following := next(words, None)) is not None:
-            options.append(Option(_SHORT_NAMES[name], following, (word, following)))
-        elif joined := _JOINED.fullmatch(word):
-            options.append(Option(joined[1] or joined[3], joined[2] or joined[4], (word,)))
+            options.append(_option(_SHORT_NAMES[name], value, flag))
+        elif name in _SHORT_NAMES and (following := next(remaining, None)) is not None:
+            options.append(_option(_SHORT_NAMES[name], following, flag, following))
+        elif joined := _JOINED.fullmatch(flag):
+            options.append(_option(joined[1] or joined[3], joined[2] or joined[4], flag))
         else:
-            options.append(Option(word, "", (word,)))
+            options.append(_option(flag, "", flag))
     return options
 
 
-def to_arguments(options: Iterable[Option]) -> tuple[str, ...]:
-    return tuple(word for option in options for word in option.words)
+@functools.lru_cache(maxsize=4096)
+def _option(name: str, value: str, *words: str) -> Option:
+    return Option(name, value, words, traits_from(_TABLE, name, value))
 
 
 def last_value(options: Iterable[Option], name: str) -> str | None:
@@ -79,18 +95,22 @@ def last_value(options: Iterable[Option], name: str) -> str | None:
     return values[-1] if values else None
 
 
+def host_options(options: Iterable[Option]) -> list[Option]:
+    """What nvcc hands to the host compiler for these options of its own."""
+    arguments = []
+    for option in options:
+        if option.name == "-Xcompiler":  # it splits at blanks and at commas that aren't escaped
+            parts = re.findall(r"(?:\\+,|[^\s,])+", option.value)
+            arguments += [re.sub(r"\\+,", ",", part).strip("'\"") for part in parts]
+        elif option.name in _FORWARDED:
+            arguments += [word for part in option.value.split(",") for word in (option.name, part)]
+    return parse_gcc_args(arguments)
+
+
+def nvcc_would_mangle(argument: str) -> bool:
+    """Whether nvcc would change it: nvcc splits arguments at commas, and gives them to a shell."""
+    return re.search(r"[$`\\,\"'\n]", argument) is not None
+
+
 def host_flags(options: Iterable[Option]) -> list[str]:
-    """What `-Xcompiler` hands to the host compiler."""
-    values = [option.value for option in options if option.name == "-Xcompiler"]
-    return [word.strip("'\"") for value in values for word in re.findall(r"[^\s,]+", value)]
-
-
-def nvcc_would_mangle(text: str) -> bool:
-    """nvcc splits its arguments at commas and passes them through a shell."""
-    return re.search(r"[$`\\,\"'\n]", text) is not None
-
-
-def _partition(word: str) -> tuple[str, str, str]:
-    found = re.match(r"([^= ]*)([= ]?)(.*)", word, re.DOTALL)
-    assert found is not None
-    return found[1], found[2], found[3]
+    return list(to_arguments(host_options(o for o in options if o.name == "-Xcompiler")))

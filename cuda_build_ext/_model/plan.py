@@ -1,15 +1,20 @@
-"""A plan: the commands that make each binary, less the names of their temporary files."""
+"""A build plan: the commands that make each binary, less the names of their temporary files."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from .arch import Arch
+from .gcc_args import Option, parse_gcc_args
+from .nvcc_args import host_options, parse_nvcc_args
 from .toolchain import Compiler, Framework, Toolkit
 
 
 @dataclass(frozen=True)
 class CompileCommand:
+    """How one source is compiled."""
+
     source: str
     flags: tuple[str, ...]
     compiler: Compiler  # nvcc's host compiler, for a CUDA source
@@ -23,17 +28,35 @@ class CompileCommand:
     def program(self) -> str:
         return self.toolkit.nvcc if self.toolkit else self.compiler.path
 
+    @cached_property
+    def options(self) -> list[Option]:
+        """All its options. For a CUDA source: nvcc's own, then the host compiler's."""
+        if self.toolkit is None:
+            return parse_gcc_args(self.flags)
+        own = parse_nvcc_args(self.flags)
+        return [*own, *parse_gcc_args(self.verbatim_flags), *host_options(own)]
+
 
 @dataclass(frozen=True)
 class LinkCommand:
+    """How the objects of one extension are linked."""
+
     linker: Compiler
     leading_flags: tuple[str, ...]
     trailing_flags: tuple[str, ...]  # after the objects
     device_link_flags: tuple[str, ...] | None = None
 
+    @cached_property
+    def options(self) -> list[Option]:
+        """Those of the link, then those of any device link."""
+        on_host = parse_gcc_args([*self.leading_flags, *self.trailing_flags])
+        return [*on_host, *parse_nvcc_args(self.device_link_flags or ())]
+
 
 @dataclass(frozen=True)
 class ExtensionPlan:
+    """The commands that make one shared library or executable."""
+
     name: str
     output: str
     compiles: tuple[CompileCommand, ...]
@@ -45,6 +68,8 @@ class ExtensionPlan:
 
 @dataclass(frozen=True)
 class BuildPlan:
+    """All that one build makes. Its commands run in `root`."""
+
     root: str
     extensions: tuple[ExtensionPlan, ...]
     framework: Framework | None
