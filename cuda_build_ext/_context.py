@@ -1,25 +1,117 @@
-"""How each front starts: read the environment and the settings, and look for torch."""
+"""The context of one build: its settings, and the facts about this machine that it needs."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 
+from ._cache.store import FORMAT
 from ._config.environment import RUN_VARIABLE, Environment
 from ._config.read import read_environment, read_settings
 from ._config.settings import Settings
 from ._console.output import reporter_for
+from ._console.reporter import Reporter
 from ._console.stderr_forwarding import stream_of_run
-from ._pipeline import BuildContext, installed_torch
+from ._model.toolchain import Framework, Gpu, Toolkit, Unusable
+from ._probe import compilers, gpus, resources, toolkits, torch_install
+from ._select.compiler import CompilerChooser
+from ._select.jobs import Budget
+from ._select.target_precedence import targets_for_flags
+from ._select.targets import TargetChooser, Targets
+from ._select.toolkit import check_toolkit, choose_toolkit
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    """The inputs of one build, and this machine as that build sees it.
+
+    A fact is probed when first needed, and once. The rules that choose among the facts are in
+    `_select`. For other inputs, make another context with `dataclasses.replace`.
+    """
+
+    environment: Environment
+    settings: Settings
+    reporter: Reporter
+    framework: Framework | None
+    known_gpus: Sequence[Gpu] | None = None  # from a running framework; None asks the driver
+
+    @cached_property
+    def installed_toolkits(self) -> list[Toolkit | Unusable]:
+        return toolkits.installed(self.environment, self.framework, self.settings.system_toolkits)
+
+    @cached_property
+    def users_toolkit(self) -> Toolkit | Unusable | None:
+        """The toolkit that a variable such as `CUDA_HOME` names."""
+        return toolkits.chosen_by_user(self.environment, self.reporter)
+
+    @property
+    def chosen_toolkit(self) -> Toolkit | Unusable | None:
+        """The toolkit that a build would pick, before any check that it fits."""
+        return choose_toolkit(
+            self.users_toolkit, lambda: self.installed_toolkits, self.framework, self.settings
+        )
+
+    @cached_property
+    def toolkit(self) -> Toolkit:
+        """The chosen toolkit. Raises `BuildError` if there is none, or if it doesn't fit."""
+        return check_toolkit(
+            self.users_toolkit,
+            lambda: self.installed_toolkits,
+            self.framework,
+            self.settings,
+            self.reporter,
+        )
+
+    @cached_property
+    def gpus(self) -> Sequence[Gpu]:
+        return gpus.visible_gpus(self.environment) if self.known_gpus is None else self.known_gpus
+
+    @cached_property
+    def compiler_chooser(self) -> CompilerChooser:
+        describe = cache(partial(compilers.describe, self.environment))
+        installed = partial(compilers.installed, self.environment)
+        return CompilerChooser(self.environment, describe, installed, self.reporter)
+
+    @property
+    def target_chooser(self) -> TargetChooser:
+        return TargetChooser(
+            self.toolkit, self.framework, lambda: self.gpus, self.reporter, self.settings.strict
+        )
+
+    @property
+    def users_list(self) -> tuple[str, str] | None:
+        """The list of targets that the user gave, and where it was given."""
+        return self.environment.users_list(self.settings.archs)
+
+    def targets(self, nvcc_flags: Sequence[str] = ()) -> Targets:
+        """The targets of a source with these flags."""
+        return targets_for_flags(nvcc_flags, self.target_chooser, self.environment, self.settings)
+
+    def budget(self, jobs: int | None = None) -> Budget:
+        """The CPUs and memory that are free now, with the user's limits."""
+        count = self.environment.count
+        return Budget(resources.available(), jobs or count("MAX_JOBS"), count("NVCC_THREADS"))
+
+
+def installed_torch(environment: Environment, settings: Settings) -> Framework | None:
+    """Describe the torch that this Python would import, without importing it."""
+    folder = torch_install.torch_folder()
+    if folder is None:
+        return None
+    cache_folder = settings.cache_dir and os.path.join(settings.cache_dir, FORMAT, "torch")
+    return torch_install.read(folder, environment, cache_folder if settings.cache else None)
+
 
 _from_installer: ContextVar[Mapping[str, object] | None] = ContextVar("options", default=None)
 
 
 @contextmanager
 def installer_options(options: Mapping[str, object]) -> Iterator[None]:
-    """The `-C` settings of a backend hook. They hold for whatever setup.py calls meanwhile."""
+    """Apply a backend hook's `-C` settings to whatever setup.py calls inside this block."""
     token = _from_installer.set(options)
     try:
         yield
@@ -30,7 +122,7 @@ def installer_options(options: Mapping[str, object]) -> Iterator[None]:
 def current_settings(
     environment: Environment, options: Mapping[str, object] | None = None
 ) -> Settings:
-    """Those of the project in the current folder."""
+    """Read the settings of the project in the current folder."""
     given = (*(options or {}).items(), *(_from_installer.get() or {}).items())
     return read_settings(
         environment, os.getcwd(), {n.replace("_", "-"): value for n, value in given}
@@ -40,6 +132,11 @@ def current_settings(
 def current_context(
     options: Mapping[str, object] | None = None, *, quiet: bool = False, for_a_build: bool = False
 ) -> BuildContext:
+    """Make the context for the project in the current folder and the installed torch.
+
+    With `for_a_build`, messages go straight to the terminal of an enclosing `cuda-build-ext run`,
+    because pip would hide them.
+    """
     environment = read_environment()
     settings = current_settings(environment, options)
     stream = stream_of_run(environment.get(RUN_VARIABLE)) if for_a_build else None

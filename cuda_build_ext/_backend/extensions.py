@@ -12,10 +12,10 @@ from typing import Any
 from setuptools import Extension
 
 from .._config.declared import DeclaredExtension
+from .._context import BuildContext
 from .._model.errors import SettingError
 from .._model.release import Release
 from .._model.spec import CUDA_SUFFIXES
-from .._pipeline import BuildContext
 from .._setuptools.extension import CppExtension, CUDAExtension
 
 _FIRST_STABLE_TORCH = Release(2, 9)

@@ -15,7 +15,9 @@ from setuptools import Distribution, build_meta, discovery
 
 from .._context import current_context, installer_options
 from .._model.errors import BuildError
-from .._select.toolkit import best, compiler_wheels
+from .._model.release import Release
+from .._model.toolchain import Toolkit
+from .._select.toolkit import compiler_wheels
 from . import prebuilt
 from .find_torch import target_torch
 from .manylinux import REPAIR_TOOLS, repair
@@ -102,16 +104,17 @@ def _missing_toolkit(project: Project) -> list[str]:
     wanted = context.framework.cuda if context.framework else None
     if wanted is None or wanted.major < 13 or settings.skip or settings.cpu_only:
         return []
-    with contextlib.suppress(BuildError):  # the build itself reports a wrong CUDA_HOME
-        if context.users_toolkit is None:
-            needed = max(wanted, settings.min_cuda or wanted)
-            found = best(context.installed_toolkits, wanted, settings.min_cuda)
-            fits = found and found.release.major == wanted.major
-            fits = fits and found and found.release >= (settings.min_cuda or found.release)
-            if fits and found and (found.release == wanted or not settings.strict):
-                return []
-            return [compiler_wheels(needed)] if needed.major == wanted.major else []
-    return []
+    try:
+        found = context.chosen_toolkit
+    except BuildError:  # the build itself will report a wrong CUDA_HOME
+        return []
+    minimum = settings.min_cuda or Release(0)
+    if isinstance(found, Toolkit) and found.release.major == wanted.major:
+        if found.release >= minimum and (found.release == wanted or not settings.strict):
+            return []
+    needed = max(wanted, minimum)
+    can_help = context.users_toolkit is None and needed.major == wanted.major
+    return [compiler_wheels(needed)] if can_help else []
 
 
 def _is_theirs(name: str) -> bool:

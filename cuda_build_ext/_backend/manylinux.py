@@ -8,8 +8,8 @@ import sysconfig
 from pathlib import Path
 
 from .._config.environment import Environment
+from .._context import BuildContext
 from .._model.errors import BuildError
-from .._pipeline import BuildContext
 from .._probe.process import run_capture
 
 REPAIR_TOOLS = ("auditwheel>=6.4", "patchelf")

@@ -14,11 +14,11 @@ from setuptools import Extension
 
 from .._cache.store import digest_of
 from .._config.read import declared_extensions
+from .._context import BuildContext
 from .._model.arch import format_list
 from .._model.build_record import BuildRecord
 from .._model.errors import BuildError
 from .._model.plan import ExtensionPlan
-from .._pipeline import BuildContext
 from .._setuptools.sdist_files import all_flags, project_files
 from . import commands, metadata, prebuilt
 from .extensions import make_extension

@@ -16,13 +16,11 @@ from typing import Any
 from .._config.environment import RUN_VARIABLE
 from .._console import stderr_forwarding
 from .._console.reporter import write_message
-from .._context import current_context
+from .._context import BuildContext, current_context
 from .._model.arch import ArchList, format_list
 from .._model.errors import BuildError
 from .._model.toolchain import Toolkit
-from .._pipeline import BuildContext
 from .._probe.process import find_programs, search_path
-from .._select.toolkit import best
 
 _HOOK = Path(__file__).parents[1] / "_run" / "site"
 # The command may use another Python than ours, or an isolated environment.
@@ -90,9 +88,7 @@ def _variables(context: BuildContext, arch: str | None) -> dict[str, str]:
         if not torch.is_rocm:
             context.reporter.warn(f"{torch} is a CPU-only build, so no CUDA code can be built")
         return variables
-    toolkit = context.users_toolkit or best(
-        context.installed_toolkits, torch.cuda if torch else None
-    )
+    toolkit = context.chosen_toolkit
     if not isinstance(toolkit, Toolkit):
         context.reporter.warn(
             "no working nvcc was found; cuda-build-ext doctor says how to get one"

@@ -12,7 +12,6 @@ from .._model.errors import BuildError
 from .._model.toolchain import Toolkit
 from .._probe.nvcc import parse_release
 from .._probe.torch_install import missing_torch
-from .._select.toolkit import best
 
 
 def find_toolkit() -> Toolkit:
@@ -54,12 +53,10 @@ def cuda_home() -> str | None:
     if framework is not None and framework.cuda is None:
         return None
     try:
-        users = context.users_toolkit
+        toolkit = context.chosen_toolkit
     except BuildError as error:
         context.reporter.warn(str(error))
         return None
-    wanted = framework.cuda if framework else None
-    toolkit = users or best(context.installed_toolkits, wanted, context.settings.min_cuda)
     return toolkit.root if isinstance(toolkit, Toolkit) else None
 
 

@@ -55,12 +55,13 @@ def compile_inline(
 
 def get_cuda_info() -> dict[str, Any]:
     """What this machine can run, and flags with which to compile for it."""
+    from dataclasses import replace
+
     from .._context import current_context
     from .._model.toolchain import Gpu
 
     torch, gpus = imported_torch(), visible_gpus()
-    context = current_context(quiet=True)
-    context.gpus = [Gpu(name, arch) for name, arch in gpus]
+    context = replace(current_context(quiet=True), known_gpus=[Gpu(*gpu) for gpu in gpus])
     try:
         targets = context.targets().flags
     except BuildError as error:

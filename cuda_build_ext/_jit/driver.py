@@ -16,6 +16,7 @@ from .._cache.store import digest_of
 from .._config.environment import Environment
 from .._config.settings import Settings
 from .._console.reporter import Reporter
+from .._context import BuildContext
 from .._model.arch import format_list
 from .._model.errors import BuildError, CompileError
 from .._model.nvcc_args import parse_nvcc_args
@@ -49,10 +50,9 @@ def build_once(
         failure = store.get("failures", turn)
         if has_waited and failure and (earlier is None or failure.about != earlier.about):
             raise CompileError(f"{failure.about['message']}\n(it failed in another process)")
-        context = pipeline.BuildContext(
-            environment, settings, reporter, request.framework(environment, settings)
-        )
-        context.gpus = [Gpu(name, arch) for name, arch in request.gpus()]
+        framework = request.framework(environment, settings)
+        gpus = [Gpu(name, arch) for name, arch in request.gpus()]
+        context = BuildContext(environment, settings, reporter, framework, gpus)
         try:
             return _build(request, jit_cache, context)
         except CompileError as error:
@@ -83,7 +83,7 @@ def _locked(path: Path | None, name: str, reporter: Reporter) -> Iterator[bool]:
         yield has_waited
 
 
-def _build(request: JitRequest, jit_cache: JitCache, context: pipeline.BuildContext) -> Path:
+def _build(request: JitRequest, jit_cache: JitCache, context: BuildContext) -> Path:
     with tempfile.TemporaryDirectory(prefix="cuda-build-ext-") as staging:
         if request.inline:
             root = os.path.join(staging, "sources")

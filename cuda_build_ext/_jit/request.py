@@ -22,9 +22,9 @@ from .._version import __version__
 from .cache import JitCache, variables_in_key
 
 if TYPE_CHECKING:
+    from .._context import BuildContext
     from .._model.spec import ExtensionSpec
     from .._model.toolchain import Framework
-    from .._pipeline import BuildContext
 
 Loaded = TypeVar("Loaded")
 _LOADING = threading.RLock()

@@ -18,7 +18,7 @@ from .request import JitRequest, build_or_load
 from .torch import Flags, absolute, split_flags
 
 if TYPE_CHECKING:
-    from .._pipeline import BuildContext
+    from .._context import BuildContext
 
 _STATIC_RUNTIME = "libcudart_static.a"
 _loaded: dict[str, Any] = {}  # by the library's digest

@@ -19,9 +19,9 @@ from .request import JitRequest, build_or_load
 if TYPE_CHECKING:
     from .._config.environment import Environment
     from .._config.settings import Settings
+    from .._context import BuildContext
     from .._model.spec import ExtensionSpec
     from .._model.toolchain import Framework
-    from .._pipeline import BuildContext
 
 Flags = Iterable[str] | str | None
 _modules: dict[str, ModuleType] = {}  # by the library's digest
@@ -124,7 +124,7 @@ def _changed_nvcc_flags() -> tuple[str, ...] | None:
 
 
 def _framework(environment: Environment, settings: Settings) -> Framework | None:
-    from .._pipeline import installed_torch
+    from .._context import installed_torch
 
     return installed_torch(environment, settings)
 

@@ -78,6 +78,11 @@ class ArchList:
     families: tuple[tuple[Arch, ...], ...] = ()
     keywords: tuple[str, ...] = ()
 
+    @property
+    def named(self) -> list[Arch]:
+        """The targets that were spelled out, and the members of each family."""
+        return [*self.archs, *(arch for family in self.families for arch in family)]
+
     @classmethod
     def parse(cls, text: str) -> ArchList:
         archs, families, keywords = [], [], []

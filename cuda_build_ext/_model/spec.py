@@ -1,10 +1,26 @@
-"""What a front asks for."""
+"""What an entry point asks the pipeline to build."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 CUDA_SUFFIXES = (".cu", ".cuh")
+
+
+def is_cuda_source(source: str | os.PathLike[str]) -> bool:
+    return os.fspath(source).endswith(CUDA_SUFFIXES)
+
+
+def uses_cuda(sources: Iterable[str | os.PathLike[str]], libraries: Collection[str] = ()) -> bool:
+    """Whether an extension has a CUDA source, or links to the CUDA runtime."""
+    return "cudart" in libraries or any(map(is_cuda_source, sources))
+
+
+def rpath_flags(folders: Iterable[str]) -> tuple[str, ...]:
+    """Link flags that make the loader search these folders. `-Wl,` would split one at a comma."""
+    return tuple(flag for folder in folders for flag in ("-Xlinker", "-rpath", "-Xlinker", folder))
 
 
 @dataclass(frozen=True)
@@ -35,11 +51,11 @@ class ExtensionSpec:
 
     @property
     def has_cuda_sources(self) -> bool:
-        return any(source.endswith(CUDA_SUFFIXES) for source in self.sources)
+        return uses_cuda(self.sources)
 
     @property
     def needs_toolkit(self) -> bool:
-        return self.uses_cuda_runtime or self.has_cuda_sources
+        return self.uses_cuda_runtime or uses_cuda(self.sources, self.libraries)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,11 @@ class Toolkit:
     # The files whose contents are its identity.
     programs: tuple[str, ...] = ()
 
+    @property
+    def runtime_dirs(self) -> list[str]:
+        """Its library folders without the stubs, which can be linked to but not run."""
+        return [folder for folder in self.library_dirs if "stubs" not in folder]
+
 
 @dataclass(frozen=True)
 class Compiler:

@@ -14,6 +14,7 @@ from .._model.nvcc_args import Option, last_value, nvcc_would_mangle, parse_nvcc
 from .._model.plan import CompileCommand, ExtensionPlan, LinkCommand
 from .._model.spec import CUDA_SUFFIXES, ExtensionSpec
 from .._model.toolchain import Compiler, Framework, Toolkit
+from .._select.compiler import user_nvcc_options
 from .._select.targets import TARGET_OPTIONS, Targets
 from .flags import local_flags, local_path, with_standard
 
@@ -33,15 +34,6 @@ class Choices:
     versioned_libraries: Mapping[str, str] = field(default_factory=dict)
 
 
-def user_nvcc_options(environment: Environment) -> tuple[list[Option], list[Option]]:
-    """What goes before and after all other flags. nvcc splits these at blanks only."""
-    before, after = (
-        parse_nvcc_args((environment.get(name) or "").split())
-        for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
-    )
-    return before, after
-
-
 @dataclass(frozen=True)
 class Planner:
     root: str
@@ -51,7 +43,7 @@ class Planner:
     environment: Environment
     reporter: Reporter
 
-    def extension(self) -> ExtensionPlan:
+    def plan(self) -> ExtensionPlan:
         sources = {local_path(source, self.root): source for source in self.spec.sources}
         compiles = tuple(self._compile(local, given) for local, given in sources.items())
         for each in compiles:

@@ -20,7 +20,7 @@ _IMITATORS = ("__INTEL_COMPILER", "__INTEL_LLVM_COMPILER", "__NVCOMPILER")
 
 
 def describe(
-    command: Sequence[str], origin: str, environment: Environment, language: str = "c++"
+    environment: Environment, command: Sequence[str], origin: str, language: str
 ) -> Compiler | Unusable:
     """`command` is a value such as that of CXX, split into words."""
     shown = " ".join(command)
@@ -58,15 +58,8 @@ def describe(
     )
 
 
-def from_variable(
-    name: str, environment: Environment, language: str = "c++"
-) -> Compiler | Unusable | None:
-    command = environment.words(name)
-    return describe(command, name, environment, language) if command else None
-
-
-def installed(environment: Environment, toolkit: Toolkit | None) -> Iterator[Compiler | Unusable]:
-    """The default C++ compiler, then the others, newest first. Each is asked only when reached."""
+def installed(environment: Environment, toolkit: Toolkit | None) -> Iterator[str]:
+    """Yield the path of the default C++ compiler, and then those of the others, newest first."""
     folders = search_path(environment) + ([os.path.join(toolkit.root, "bin")] if toolkit else [])
 
     def matching(pattern: str) -> list[str]:
@@ -84,7 +77,7 @@ def installed(environment: Environment, toolkit: Toolkit | None) -> Iterator[Com
     for path in candidates():
         if (real := os.path.realpath(path)) not in seen and not is_compiler_cache(path):
             seen.add(real)
-            yield describe([path], "the installed compilers", environment)
+            yield path
 
 
 def _number_in_name(path: str) -> int:

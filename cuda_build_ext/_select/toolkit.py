@@ -13,8 +13,17 @@ from .._model.toolchain import Framework, Toolkit, Unusable
 Found = Sequence[Toolkit | Unusable]
 
 
-def best(found: Found, wanted: Release | None, minimum: Release | None = None) -> Toolkit | None:
-    """The closest match. Among equals, the first found."""
+def choose_toolkit(
+    users: Toolkit | Unusable | None,
+    installed: Callable[[], Found],
+    framework: Framework | None,
+    settings: Settings,
+) -> Toolkit | Unusable | None:
+    """Pick the toolkit that the user names, or else the closest to the framework's CUDA.
+
+    Among equally close ones the first found wins. The result may not fit: see `check_toolkit`.
+    """
+    wanted, minimum = framework.cuda if framework else None, settings.min_cuda
 
     def distance(toolkit: Toolkit) -> tuple[int, ...]:
         too_old = minimum is not None and toolkit.release < minimum
@@ -23,32 +32,34 @@ def best(found: Found, wanted: Release | None, minimum: Release | None = None) -
         gap = toolkit.release.minor - wanted.minor
         return toolkit.release.major != wanted.major, too_old, abs(gap), gap < 0
 
-    return min((each for each in found if isinstance(each, Toolkit)), key=distance, default=None)
+    if users:
+        return users
+    working = (found for found in installed() if isinstance(found, Toolkit))
+    return min(working, key=distance, default=None)
 
 
-def choose_toolkit(
+def check_toolkit(
     users: Toolkit | Unusable | None,
     installed: Callable[[], Found],
     framework: Framework | None,
     settings: Settings,
     reporter: Reporter,
 ) -> Toolkit:
-    if framework is not None:
-        require_cuda(framework)
-    wanted = framework.cuda if framework else None
-    if isinstance(users, Unusable):
+    """Return and report what `choose_toolkit` picks. Raises `BuildError` if that doesn't fit."""
+    wanted = require_cuda(framework) if framework else None
+    toolkit = choose_toolkit(users, installed, framework, settings)
+    if isinstance(toolkit, Unusable):
         raise BuildError(
-            f"the nvcc chosen by {users.origin} doesn't work",
-            f"nvcc: {users.path}: {users.why}",
-            fix=f"unset {users.origin}",
+            f"the nvcc chosen by {toolkit.origin} doesn't work",
+            f"nvcc: {toolkit.path}: {toolkit.why}",
+            fix=f"unset {toolkit.origin}",
         )
-    toolkit = users or best(installed(), wanted, settings.min_cuda)
     if toolkit is None:
         raise no_toolkit(installed(), wanted)
 
     def fix(release: Release, is_enough: Callable[[Release], bool]) -> str:
-        other = best(installed(), wanted, settings.min_cuda)
-        if users and other and is_enough(other.release):
+        other = choose_toolkit(None, installed, framework, settings)
+        if users and isinstance(other, Toolkit) and is_enough(other.release):
             return f"unset {users.origin} to use the CUDA {other.release} found in {other.root}"
         return (f"unset {users.origin}; " if users else "") + install_command(release)
 
@@ -63,6 +74,8 @@ def choose_toolkit(
         same_major = toolkit.release.major == wanted.major
         advice = fix(wanted, lambda it: it == wanted if same_major else it.major == wanted.major)
         check_match(toolkit, framework, advice, reporter, strict=settings.strict)
+    against = f" for {framework}" if framework else ""
+    reporter.info(f"CUDA {toolkit.release} in {toolkit.root} ({toolkit.origin}){against}")
     return toolkit
 
 

@@ -15,7 +15,7 @@ from setuptools.extension import Library
 from .. import _pipeline as pipeline
 from .._config.settings import Settings
 from .._config.tables import key_names, unknown_key
-from .._context import current_context
+from .._context import BuildContext, current_context
 from .._model.errors import BuildError
 from .._model.plan import ExtensionPlan
 from .._model.spec import BuildRequest, ExtensionSpec
@@ -58,13 +58,13 @@ class BuildExtension(build_ext):
         # It matters only where torch's builder does the compiling.
         self.use_ninja = kwargs.pop("use_ninja", True)
         self._settings = {key: kwargs.pop(key) for key in list(kwargs) if key in _SETTING_KEYS}
-        self._context: pipeline.BuildContext | None = None
+        self._context: BuildContext | None = None
         self.built: dict[str, ExtensionPlan] = {}
         super().__init__(*args, **kwargs)
         self._unknown_options = [key for key in kwargs if key not in _command_options(self)]
 
     @property
-    def context(self) -> pipeline.BuildContext:
+    def context(self) -> BuildContext:
         if self._context is None:
             debugging = {"fast": False} if self.debug else {}  # a debugger wants all of torch's API
             self._context = current_context(

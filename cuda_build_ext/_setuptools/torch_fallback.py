@@ -12,9 +12,9 @@ from setuptools.command.build_ext import build_ext
 
 from .._compat.originals import torchs_own
 from .._config.read import exported
+from .._context import BuildContext
 from .._model.nvcc_args import last_value, parse_nvcc_args, to_arguments
 from .._model.spec import CUDA_SUFFIXES
-from .._pipeline import BuildContext
 from .._plan.flags import with_standard
 from .._probe.msvc import variables_for_cl
 from .._probe.torch_install import missing_torch

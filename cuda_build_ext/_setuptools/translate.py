@@ -13,9 +13,9 @@ from typing import Any
 from setuptools import Extension
 
 from .._config.tables import unknown_key
+from .._context import BuildContext
 from .._model.errors import SettingError
 from .._model.spec import CUDA_SUFFIXES, ExtensionSpec
-from .._pipeline import BuildContext
 from .extension import TorchExtension
 
 _FLAG_GROUPS = ("cxx", "nvcc", "nvcc_dlink", "sycl")

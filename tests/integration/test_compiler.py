@@ -55,4 +55,4 @@ def test_with_none_that_fits_the_message_says_which_to_install():
     installed = [Compiler(f"/bin/g++-{n}", "gcc", Release(n, 1), "PATH") for n in (15, 8)]
     limited = fakes.toolkit("12.8", newest_host={"gcc": 14})
     with pytest.raises(BuildError, match=r"(?s)too new.*too old for C\+\+20.*apt install g\+\+-14"):
-        choose_compiler(None, (), installed, limited, 20, fakes.Transcript())
+        choose_compiler(None, installed, limited, 20, fakes.Transcript())

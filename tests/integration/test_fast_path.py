@@ -79,10 +79,9 @@ class Mini:
         self.project.write(name, f"#include <mini.h>\n{source}")
         headers = str(self.project.root / "framework")
         context = current_context(settings)
-        context.reporter = self.transcript = fakes.Transcript()
-        context.framework = replace(
-            context.framework, include_dirs=(headers,), shortenable_headers=headers
-        )
+        self.transcript = fakes.Transcript()
+        framework = replace(context.framework, include_dirs=(headers,), shortenable_headers=headers)
+        context = replace(context, reporter=self.transcript, framework=framework)
         binary = ExtensionSpec(
             "ext", "ext.so", (name,), base_flags=("-fPIC",), nvcc_flags=("-arch=sm_80",)
         )

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,8 +20,7 @@ VERIFIED = "both ways give the same machine code"
 
 
 def build_without_torch(project, sources, flags, **settings):
-    context = current_context({"verbose": True, **settings})
-    context.framework = None
+    context = replace(current_context({"verbose": True, **settings}), framework=None)
     binary = ExtensionSpec("ext", "ext.so", sources, nvcc_flags=flags, uses_framework=False)
     pipeline.build(BuildRequest(str(project.root), (binary,)), context)
 

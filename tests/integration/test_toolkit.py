@@ -12,7 +12,7 @@ from cuda_build_ext._config.settings import Settings
 from cuda_build_ext._model.release import Release
 from cuda_build_ext._model.toolchain import Unusable
 from cuda_build_ext._probe import toolkits, torch_install
-from cuda_build_ext._select.toolkit import choose_toolkit
+from cuda_build_ext._select.toolkit import check_toolkit
 
 
 def choose(installed, users=None, cuda="13.0", reporter=None, **settings):
@@ -20,7 +20,7 @@ def choose(installed, users=None, cuda="13.0", reporter=None, **settings):
     users = users and fakes.toolkit(users, "CUDA_HOME")
     reporter = reporter or fakes.Transcript()
     return str(
-        choose_toolkit(
+        check_toolkit(
             users, lambda: found, fakes.torch(cuda), Settings(**settings), reporter
         ).release
     )

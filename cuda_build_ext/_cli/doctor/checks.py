@@ -18,10 +18,11 @@ from ..._cache.store import Store
 from ..._config.read import read_environment, read_settings
 from ..._config.settings import Settings
 from ..._console.reporter import Reporter
+from ..._context import BuildContext, installed_torch
 from ..._model.arch import can_run, format_list
 from ..._model.errors import BuildError
 from ..._model.hints import diagnose
-from ..._model.spec import BuildRequest, ExtensionSpec
+from ..._model.spec import BuildRequest, ExtensionSpec, rpath_flags
 from ..._model.toolchain import Toolkit, Unusable
 from ..._probe import launcher
 from ..._probe.process import run_capture
@@ -68,12 +69,12 @@ class Checks:
         with self._check():
             settings = read_settings(environment, os.getcwd())
         with self._check():
-            torch = pipeline.installed_torch(environment, settings)
+            torch = installed_torch(environment, settings)
             if torch is None:
                 raise BuildError(
                     f"torch is not installed for {sys.executable}", fix="pip install torch"
                 )
-        context = pipeline.BuildContext(environment, settings, reporter, torch)
+        context = BuildContext(environment, settings, reporter, torch)
         names = (
             "python torch toolkits toolkit compiler driver gpus targets jobs cache launcher kernel"
         )
@@ -89,8 +90,7 @@ class Checks:
             with self._check():
                 check(context)
         with self._check():
-            self._toolkits(context)
-            self._kernel(context)
+            self._kernel(self._toolkits(context))
         self.warnings = list(reporter.warnings.values())
 
     @contextlib.contextmanager
@@ -102,18 +102,18 @@ class Checks:
             if all(error.summary != each.summary for each in self.problems):
                 self.problems.append(error)
 
-    def _python(self, context: pipeline.BuildContext) -> None:
+    def _python(self, context: BuildContext) -> None:
         self.facts["python"] = {"version": platform.python_version(), "path": sys.executable}
         if not Path(sysconfig.get_path("include"), "Python.h").is_file():
             fix = "apt install python{}.{}-dev".format(*sys.version_info)
             raise BuildError("Python's headers are not installed", fix=fix)
 
-    def _torch(self, context: pipeline.BuildContext) -> None:
+    def _torch(self, context: BuildContext) -> None:
         if torch := context.framework:
             cuda = torch.cuda and str(torch.cuda)
             self.facts["torch"] = {"version": torch.version, "cuda": cuda, "path": torch.root}
 
-    def _gpus(self, context: pipeline.BuildContext) -> None:
+    def _gpus(self, context: BuildContext) -> None:
         gpus, torch = context.gpus, context.framework
         self.facts["gpus"] = [{"name": each.name, "capability": str(each.arch)} for each in gpus]
         driver = gpus[0].driver_cuda if gpus else None
@@ -124,14 +124,14 @@ class Checks:
                 fix=_NEWER_DRIVER.format(driver.major),
             )
 
-    def _jobs(self, context: pipeline.BuildContext) -> None:
+    def _jobs(self, context: BuildContext) -> None:
         budget = context.budget()
         self.facts["jobs"] = {
             "jobs": budget.jobs or budget.slots(SHORT_PASS),
             **vars(budget.resources),
         }
 
-    def _cache(self, context: pipeline.BuildContext) -> None:
+    def _cache(self, context: BuildContext) -> None:
         settings = context.settings
         if settings.cache and settings.cache_dir:
             store = Store(settings.cache_dir)
@@ -149,14 +149,15 @@ class Checks:
                     BuildError(f"the cache {store.top} can't be written", fix=fix), strict=False
                 )
 
-    def _launcher(self, context: pipeline.BuildContext) -> None:
+    def _launcher(self, context: BuildContext) -> None:
         if (name := context.settings.launcher) and name != "off":
             found = launcher.describe(name, 2, context.environment)
             if isinstance(found, Unusable):
                 raise BuildError(f"{name} doesn't work: {found.why}", fix=f"{name} --start-server")
             self.facts["launcher"] = {"path": found.command[0], "cluster_cpus": found.cluster_cpus}
 
-    def _toolkits(self, context: pipeline.BuildContext) -> None:
+    def _toolkits(self, context: BuildContext) -> BuildContext:
+        """List the toolkits and choose one. Returns the context in which to try that one."""
         self.facts["toolkits"] = listed = list(map(_described, context.installed_toolkits))
         users = context.users_toolkit
         if users and all(each["path"] != _described(users)["path"] for each in listed):
@@ -165,14 +166,14 @@ class Checks:
         if context.framework and wanted is None:  # note that, and still try the toolkit
             with self._check():
                 _ = context.toolkit
-            context.framework = None
+            context = replace(context, framework=None, known_gpus=context.gpus)
         toolkit = context.toolkit
         closest = f"the closest to torch's CUDA {wanted}" if wanted else "the first found"
         reason = f"named by {users.origin}" if users else closest
         self.facts["toolkit"] = {**_described(toolkit), "reason": reason}
+        return context
 
-    def _kernel(self, context: pipeline.BuildContext) -> None:
-        spec = ExtensionSpec("doctor", "doctor", ("doctor.cu",), base_link_flags=())
+    def _kernel(self, context: BuildContext) -> None:
         with self._check():
             targets = context.targets()
             self.facts["targets"] = {"list": format_list(targets.archs), "reason": targets.reason}
@@ -182,7 +183,8 @@ class Checks:
                         f"the targets {targets} don't cover {gpu.name} ({gpu.arch})",
                         fix="unset TORCH_CUDA_ARCH_LIST CUDA_BUILD_EXT_ARCHS",
                     )
-        host = context.host_compiler(spec)
+        standard = context.framework.cxx_standard if context.framework else 11
+        host = context.compiler_chooser.host((), context.toolkit, standard)
         self.facts["compiler"] = {
             "family": host.family,
             "version": str(host.release),
@@ -190,19 +192,16 @@ class Checks:
         }
         # One target, as more would only take time.
         newest = max(each for each in context.toolkit.archs if not each.suffix and not each.minor)
-        folders = context.toolkit.library_dirs
-        spec = replace(
-            spec,
+        spec = ExtensionSpec(
+            name="doctor",
+            output="doctor",
+            sources=("doctor.cu",),
             archs="native" if context.gpus else str(newest),
-            link_flags=tuple(
-                word
-                for each in folders
-                if "stubs" not in each
-                for word in ("-Xlinker", "-rpath", "-Xlinker", each)
-            ),
+            base_link_flags=(),
+            link_flags=rpath_flags(context.toolkit.runtime_dirs),
             uses_framework=False,
         )
-        context.settings = replace(
+        settings = replace(
             context.settings,
             cache=False,
             launcher=None,
@@ -211,6 +210,7 @@ class Checks:
             verify=False,
             compile_commands=False,
         )
+        context = replace(context, settings=settings, known_gpus=context.gpus)
         with tempfile.TemporaryDirectory(prefix="cuda-build-ext-") as folder:
             Path(folder, "doctor.cu").write_text(_PROGRAM)
             self.facts["kernel"] = "failed to compile"
@@ -219,7 +219,7 @@ class Checks:
             if context.gpus:
                 self._launch(os.path.join(folder, "doctor"), context)
 
-    def _launch(self, program: str, context: pipeline.BuildContext) -> None:
+    def _launch(self, program: str, context: BuildContext) -> None:
         answer = run_capture([program], context.environment)
         self.facts["kernel"] = "compiled and ran" if answer.ok else "compiled, and failed to run"
         if not answer.ok:

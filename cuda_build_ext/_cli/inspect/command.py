@@ -25,7 +25,7 @@ def add_to(subcommands: Any) -> None:
         help="show what a binary was built for, and whether it works here",
         description="Nothing in it is run. The exit status is 1 if it can't load or run here.",
     )
-    parser.add_argument("subject", metavar="WHEEL|LIBRARY|MODULE")
+    parser.add_argument("artifact", metavar="WHEEL|LIBRARY|MODULE")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.set_defaults(run=run)
 
