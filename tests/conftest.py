@@ -2,10 +2,20 @@ import os
 
 import pytest
 from hypothesis import settings
+from needs import needs
 from projects import Project, clean_environment
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(*names): skip unless these programs are on PATH")
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        needs(*mark.args)
 
 
 @pytest.fixture(autouse=True)

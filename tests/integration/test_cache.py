@@ -54,9 +54,9 @@ def test_an_edit_with_the_same_size_and_an_older_mtime(project):
     assert project.value() == 2
 
 
+@pytest.mark.needs("ccache")
 def test_an_edit_that_only_one_pass_sees(project, tmp_path, either_way):
     # ccache, posing as each compiler, would answer from one preprocessor run.
-    assert shutil.which("ccache"), "ccache is missing"
     (tmp_path / "bin").mkdir()
     for name in ("nvcc", "gcc", "g++", "c++"):
         (tmp_path / "bin" / name).symlink_to(shutil.which("ccache"))

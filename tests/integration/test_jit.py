@@ -100,6 +100,7 @@ def test_each_change_gives_a_new_module_in_one_process(script):
     assert targets_in(library) == {"sm_90"}
 
 
+@pytest.mark.needs("ccache")
 def test_an_edit_that_only_one_pass_sees_and_a_damaged_library(script, tmp_path):
     (tmp_path / "bin").mkdir()
     for name in ("nvcc", "gcc", "g++", "c++"):

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 
 import fakes
@@ -17,7 +16,6 @@ from cuda_build_ext._model.plan import CompileCommand
 from cuda_build_ext._model.release import Release
 from cuda_build_ext._model.toolchain import Compiler, Launcher
 
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="sccache-dist's server runs as root")
 LOCALLY = "warning: compiling locally"
 
 
@@ -88,7 +86,6 @@ def test_plain_nvcc_goes_to_sccache_whole_and_an_error_is_the_compilers(mixed, s
     assert LOCALLY not in output
 
 
-@needs_root
 def test_a_cluster_runs_the_steps_and_its_death_costs_one_warning(mixed, servers):
     server, client = servers.cluster()
     output = mixed.build(**client.variables, MAX_JOBS=None)
@@ -129,8 +126,8 @@ def test_a_dead_or_slow_server_means_a_local_build_and_one_warning(fault, mixed,
     assert mixed.value() == 4
 
 
+@pytest.mark.needs("ccache")
 def test_ccache_gives_no_stale_result(project, tmp_path, either_way):
-    assert shutil.which("ccache"), "install ccache"
     variables = {
         "CUDA_BUILD_EXT_LAUNCHER": "ccache",
         "CUDA_BUILD_EXT_CACHE": 0,

@@ -4,10 +4,12 @@ import contextlib
 import os
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
 from fakes import script
+from needs import lacks_privilege
 from projects import REPOSITORY, function, kernel, run, targets_in, toolkit
 
 from cuda_build_ext._cache.store import Store
@@ -73,7 +75,7 @@ def test_sources_with_the_same_installed_headers_share_one_record_of_them(projec
 
 @contextlib.contextmanager
 def memory_limit(size):
-    """A cgroup below our own. Yields it, and the name of its file with the peak."""
+    """A cgroup below our own. Yields its folder."""
     own = dict(
         line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines()
     )
@@ -83,24 +85,42 @@ def memory_limit(size):
     try:
         group.mkdir()
     except OSError as error:
-        pytest.skip(f"no cgroup can be made: {error}")
+        lacks_privilege(f"the right to make a cgroup: {error}")
     try:
         limit = group / ("memory.limit_in_bytes" if is_v1 else "memory.max")
         if not limit.exists():
-            pytest.skip("the memory controller is not delegated to this cgroup")
+            lacks_privilege("a cgroup to which the memory controller is delegated")
         limit.write_text(str(size))
-        yield group, "memory.max_usage_in_bytes" if is_v1 else "memory.peak"
+        yield group
     finally:
         group.rmdir()
 
 
+def counter(group, *places):
+    """Reads the first (file, name) that this version of cgroups has."""
+    for file, name in places:
+        if (group / file).exists():
+            counters = dict(map(str.split, (group / file).read_text().splitlines()))
+            if name in counters:
+                return int(counters[name])
+    raise AssertionError(f"{group} has none of {places}")
+
+
 def build_within(size, project, **variables):
-    with memory_limit(size) as (group, peak):
+    """Builds with no OOM kill. Returns the output, and the most memory that its processes held.
+
+    The cgroup's own peak says nothing: it counts cached files, and can never pass the limit.
+    """
+    with memory_limit(size) as group, ThreadPoolExecutor() as pool:
         join = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', group / "cgroup.procs"]
-        output = run(
-            [*join, *project.command()], cwd=project.root, env=project.environment(**variables)
-        )
-        return output, int((group / peak).read_text())
+        environment = project.environment(**variables)
+        build = pool.submit(run, [*join, *project.command()], cwd=project.root, env=environment)
+        peak = 0
+        while not wait([build], timeout=0.02).done:
+            peak = max(peak, counter(group, ("memory.stat", "rss"), ("memory.stat", "anon")))
+        kills = counter(group, ("memory.events", "oom_kill"), ("memory.oom_control", "oom_kill"))
+        assert kills == 0, build.result()
+        return build.result(), peak
 
 
 def test_steps_that_outgrow_the_memory_are_slowed_down_before_any_is_killed(project, tmp_path):
@@ -132,5 +152,5 @@ def test_six_targets_of_the_samples_within_6_gb(project):
         *(line for line in output.splitlines() if "at a time" in line or "from the cache" in line),
     )
     assert "killed" not in output
-    assert used < 6 * 10**9
+    assert 0.5 * 10**9 < used < 0.9 * 6 * 10**9  # the compilers were counted, and left a margin
     assert [len(targets_in(each)) for each in project.root.glob("sample_ext/*.so")] == [6, 6]

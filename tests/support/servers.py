@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import time
 from pathlib import Path
 
 import psutil
+from needs import needs, program
 
 SCCACHE = Path(sys.executable).with_name("sccache")
 SCCACHE_DIST = Path(sys.executable).with_name("sccache-dist")
@@ -68,7 +68,7 @@ class Servers:
 
     def redis(self):
         port = free_port()
-        argv = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+        argv = [program("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
         return self.start("redis", argv, port), f"redis://127.0.0.1:{port}"
 
     def client(self, name, configuration="", **variables):
@@ -86,6 +86,7 @@ class Servers:
 
     def cluster(self):
         """A scheduler and one build server. Returns that server, and a client of theirs."""
+        needs("root", "bwrap")  # the build server makes an overlay mount for each job
         scheduler, server = free_port(), free_port()
         url = f"http://127.0.0.1:{scheduler}"
         self._daemon(
@@ -99,7 +100,7 @@ class Servers:
             server,
             f'cache_dir = "{self.folder}/toolchains"\nscheduler_url = "{url}"\n'
             f'[builder]\ntype = "overlay"\nbuild_dir = "{self.folder}/builds"\n'
-            f'bwrap_path = "{shutil.which("bwrap")}"\n'
+            f'bwrap_path = "{program("bwrap")}"\n'
             '[scheduler_auth]\ntype = "token"\ntoken = "server"\n',
         )
         client = self.client(
