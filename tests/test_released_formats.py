@@ -14,32 +14,12 @@ import subprocess
 import sys
 import tarfile
 import zipfile
-from pathlib import Path
 
 import pytest
+from needs import lacks
+from projects import PACKAGES, REPOSITORY
 
 RELEASE = "3ae4734"
-REPOSITORY = next(each for each in Path(__file__).resolve().parents if (each / ".ci").is_dir())
-MODULE = """\
-#include <Python.h>
-#include "value.h"
-__global__ void kernel(int* out) { *out = VALUE; }
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C"};
-PyMODINIT_FUNC PyInit__C() {
-  PyObject* module = PyModule_Create(&definition);
-  PyModule_AddIntConstant(module, "value", VALUE);
-  return module;
-}
-"""
-PYPROJECT = """\
-[project]
-name = "demo"
-version = "1.0"
-
-[[tool.cuda-build-ext.extensions]]
-name = "demo._C"
-sources = ["csrc/*.cu"]
-"""
 BUILD_WHEEL = "from cuda_build_ext import backend; backend.build_wheel({!r}, {!r})"
 LOAD = """
 from cuda_build_ext import load
@@ -101,7 +81,7 @@ def written_by_the_release(tmp_path_factory):
         check=False,
     )
     if not archive or archive.returncode:
-        pytest.skip(f"needs git, and commit {RELEASE} in its history")
+        lacks(f"git, and commit {RELEASE} in its history")
     code = tmp_path_factory.mktemp("released-code")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
         for member in filter(tarfile.TarInfo.isfile, tar):
@@ -109,11 +89,8 @@ def written_by_the_release(tmp_path_factory):
             (code / member.name).write_bytes(tar.extractfile(member).read())
 
     folder = tmp_path_factory.mktemp("released") / "live"
-    (folder / "project/csrc").mkdir(parents=True)
+    shutil.copytree(PACKAGES / "demo", folder / "project")
     (folder / "jit").mkdir(mode=0o755)
-    (folder / "project/pyproject.toml").write_text(PYPROJECT)
-    (folder / "project/csrc/demo.cu").write_text(MODULE)
-    (folder / "project/csrc/value.h").write_text("#define VALUE 1\n")
     origin = python(folder, "-c", "import cuda_build_ext as c; print(c.__file__)", PYTHONPATH=code)
     assert origin.stdout.startswith(str(code))
     build_wheel(folder, folder / "wheels", PYTHONPATH=code)
@@ -151,7 +128,7 @@ def test_the_cache_command_sees_every_entry(released):
 
 def test_a_build_over_the_cache_gives_the_right_value(released):
     for value in (1, 2):
-        (released / "project/csrc/value.h").write_text(f"#define VALUE {value}\n")
+        (released / "project/csrc/detail/value.h").write_text(f"#define VALUE {value}\n")
         wheel, _ = build_wheel(released, released / f"wheels-{value}")
         assert imported_value(released, wheel, released / f"site-{value}") == value
 
@@ -164,7 +141,7 @@ def test_a_build_over_the_cache_gives_the_right_value(released):
 
 def test_a_load_over_the_cache_and_the_jit_folder_gives_the_right_value(released):
     assert files_in(released / "jit/cuda-build-ext")
-    edit = 'open("csrc/value.h", "w").write("#define VALUE 2")'
+    edit = 'open("csrc/detail/value.h", "w").write("#define VALUE 2")'
     assert python(released, "-c", LOAD + edit + LOAD).stdout.split() == ["1", "1", "2", "2"]
 
 

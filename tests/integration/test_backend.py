@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import sys
 import tarfile
 
@@ -114,7 +113,7 @@ def test_an_sdist_is_complete_and_needs_no_toolkit(demo, tmp_path):
     assert "unrelated/b.h" not in names
     assert "Requires-Dist: torch\n" in about
     assert "dynamic: requires-dist" in about.lower()
-    shutil.unpack_archive(tmp_path / "demo-1.0.tar.gz", tmp_path)
+    run(["tar", "xf", "demo-1.0.tar.gz"], cwd=tmp_path)
     records = [
         read(each.wheel(), "cuda-build-ext.json")
         for each in (demo, Demo(tmp_path / "demo-1.0", demo.cache))

@@ -11,12 +11,6 @@ from projects import function, kernel, run, targets_in, toolkit
 
 from cuda_build_ext import CUDAExtension
 
-C_MODULE = """\
-#include <Python.h>
-static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "plain"};
-PyMODINIT_FUNC PyInit_plain(void) { int class = 0; return class ? NULL : PyModule_Create(&module); }
-"""
-
 
 def test_a_build_never_imports_torch(project):
     preamble = (
@@ -61,13 +55,7 @@ def test_a_subclass_can_change_flags_and_use_the_result(project):
 
 
 def test_c_cython_and_cuda_extensions_share_one_graph(project):
-    project.write("plain.c", C_MODULE)
-    project.write("cy.pyx", "def answer(): return 42\n")
-    project.cuda().setup(
-        "Extension('plain', ['plain.c'])",
-        "Extension('cy', ['cy.pyx'])",
-        "CUDAExtension('ext', ['a.cu'])",
-    )
+    project.copy_in("c_and_cython")
     assert len(re.findall(r"running \d+ steps", project.build())) == 1
     assert (
         run([sys.executable, "-c", "import plain, cy; print(cy.answer())"], cwd=project.root)
@@ -76,13 +64,8 @@ def test_c_cython_and_cuda_extensions_share_one_graph(project):
     assert project.value() == 1
 
 
-def test_torchs_own_extension_objects(project):
-    project.cuda().setup("theirs('ext', ['a.cu'])", preamble=(
-        "import torch.utils.cpp_extension as builder\n"
-        "builder.CUDA_HOME = '/a/wrong/guess'\n"
-        "theirs = builder.CUDAExtension"
-    ))  # fmt: skip
-    project.build()
+def test_torchs_own_extension_objects_lose_torchs_guess_at_the_toolkit(project):
+    assert f"{project.root}/guess" not in project.copy_in("torch_extension_objects").build()
     assert targets_in(project.library()) == {"sm_80"}
 
 

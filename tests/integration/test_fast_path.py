@@ -1,14 +1,12 @@
 """The fast path against plain nvcc."""
 
 import re
-import shutil
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import fakes
 import pytest
-from projects import Project, call, cuobjdump, function, kernel, run, section
+from projects import PACKAGES, Project, call, cuobjdump, function, kernel, run, section
 
 from cuda_build_ext import BuildError
 from cuda_build_ext import _pipeline as pipeline
@@ -16,7 +14,7 @@ from cuda_build_ext._context import current_context
 from cuda_build_ext._fastpath import eligibility
 from cuda_build_ext._model.spec import BuildRequest, ExtensionSpec
 
-DATA = Path(__file__).parents[1] / "data"
+KERNELS = PACKAGES / "kernels/kernels.cu"
 VERIFIED = "both ways give the same machine code"
 
 
@@ -28,16 +26,14 @@ VERIFIED = "both ways give the same machine code"
     ],
 )
 def test_the_steps_give_nvccs_code(flags, project):
-    project.cuda(
-        (DATA / "kernels.cu").read_text(), extra_compile_args=["--extended-lambda", *flags]
-    )
+    project.cuda(KERNELS.read_text(), extra_compile_args=["--extended-lambda", *flags])
     output = project.build(CUDA_BUILD_EXT_VERIFY=1, TORCH_CUDA_ARCH_LIST="8.0;9.0a+PTX")
     assert VERIFIED in output
     assert project.value() == 1
 
 
 def test_the_host_registers_every_kernel_that_the_device_has(project):
-    project.cuda((DATA / "kernels.cu").read_text(), extra_compile_args=["--extended-lambda"])
+    project.cuda(KERNELS.read_text(), extra_compile_args=["--extended-lambda"])
     assert "(front end)" in project.build()
     entries = re.findall(r"Function (\S+):", cuobjdump("-res-usage", project.library()))
     registered = re.findall(rb"_Z\w*_kernel\w*", section(project.library(), ".rodata"))
@@ -186,9 +182,7 @@ def test_an_unchecked_release_means_plain_nvcc(project, monkeypatch):
 
 
 def build_tripwires(tmp_path, cache, **variables):
-    project = Project(tmp_path / "project", cache)
-    shutil.copytree(DATA / "tripwires", project.root, dirs_exist_ok=True)
-    project.setup("CUDAExtension('tripwires', ['binding.cpp', 'launch.cu'])")
+    project = Project(tmp_path / "project", cache).copy_in("tripwires")
     output = project.build(**variables)
     assert run([sys.executable, "behaviour.py"], cwd=project.root).endswith("as expected\n")
     return output

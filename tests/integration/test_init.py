@@ -1,12 +1,16 @@
+import contextlib
 import json
 import runpy
-import shutil
 import sys
 
 import jsonschema
 import pytest
 from installers import Demo, unpacked
 from projects import REPOSITORY, clean_environment, run
+
+from cuda_build_ext import SettingError
+from cuda_build_ext._config.environment import Environment
+from cuda_build_ext._config.read import declared_extensions, read_settings
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -39,15 +43,15 @@ def test_nothing_is_overwritten(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.needs("actionlint")
 def test_the_workflow_passes_actionlint(tmp_path):
-    assert shutil.which("actionlint"), "conda install -c conda-forge actionlint"
     init(tmp_path / "demo")
     assert run(["actionlint", tmp_path / "demo/.github/workflows/wheels.yml"]) == ""
 
 
 @pytest.mark.slow
+@pytest.mark.needs("clangd")
 def test_clangd_reads_the_compile_commands(tmp_path, shared_cache):
-    assert shutil.which("clangd"), "conda install -c conda-forge clang-tools clang"
     init(tmp_path / "demo")
     project = Demo(tmp_path / "demo", shared_cache)
     project.wheel({"compile-commands": "true"})
@@ -63,14 +67,35 @@ def test_the_generated_docs_are_current():
         )
 
 
-def test_the_schema_takes_what_the_reader_takes():
-    validator = jsonschema.Draft202012Validator(
-        json.loads((REPOSITORY / "docs/schema.json").read_text())
-    )
-    table = tomllib.loads(
-        'archs = [8.0, "9.0a"]\nmin-cuda = 12.8\n[[extensions]]\nname = "a"\nsources = "a.cu"\n'
-        'defines = { A = 1 }\nsource-archs = { "a.cu" = 9.0 }\ncpu = { sources = ["a.cpp"] }'
-    )
-    validator.validate(table)
-    for wrong in ({"fast": "quick"}, {"fats": True}, {"extensions": [{"name": "a"}]}):
-        assert not validator.is_valid(wrong)
+EXTENSION = '[[tool.cuda-build-ext.extensions]]\nname = "a"\nsources = "a.cu"\n'
+
+
+@pytest.mark.parametrize(
+    ("toml", "is_valid"),
+    [
+        ('archs = [8.0, "9.0a"]\nmin-cuda = 12.8\ncache-size = "1G"\nlauncher-timeout = 5', True),
+        (EXTENSION + 'defines = { A = 1 }\nsource-archs = { "a.cu" = 9.0 }', True),
+        (
+            EXTENSION + 'cpu = { sources = ["a.cpp"] }\nlimited-api = 3.10\ncxx-flags = "-a -b"',
+            True,
+        ),
+        ('extensions = { name = "a", sources = ["a.cu"] }', True),
+        ('fast = "quick"', False),
+        ("fats = true", False),
+        ("cache-dir = 3", False),
+        ('extensions = [{ name = "a" }]', False),
+        (EXTENSION + 'source = "a.cu"', False),
+        (EXTENSION + 'cpu = { defines = ["A"] }', False),
+        (EXTENSION + 'source-archs = "9.0"', False),
+    ],
+)
+def test_the_schema_and_the_reader_agree(toml, is_valid, tmp_path):
+    text = f"[tool.cuda-build-ext]\n{toml}\n"
+    schema = json.loads((REPOSITORY / "docs/schema.json").read_text())
+    table = tomllib.loads(text)["tool"]["cuda-build-ext"]
+    assert jsonschema.Draft202012Validator(schema).is_valid(table) == is_valid
+
+    (tmp_path / "pyproject.toml").write_text(text)
+    with contextlib.nullcontext() if is_valid else pytest.raises(SettingError):
+        read_settings(Environment({}), str(tmp_path))
+        assert len(declared_extensions(str(tmp_path))) == ("extensions" in table)

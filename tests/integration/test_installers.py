@@ -8,7 +8,15 @@ import sys
 from pathlib import Path
 
 import pytest
-from installers import Demo, Venv, hide_system_toolkits, read, repository_copy
+from installers import (
+    Demo,
+    Venv,
+    hide_system_toolkits,
+    install_toolkit,
+    read,
+    repository_copy,
+    source_copy,
+)
 from projects import REPOSITORY, Project, run, targets_in
 
 UV = [sys.executable, "-m", "uv"]
@@ -21,9 +29,10 @@ def repository(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def our_wheel(repository):
-    run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=repository)
-    return next(repository.glob("dist/*.whl"))
+def our_wheel(tmp_path_factory):
+    source = source_copy(tmp_path_factory.mktemp("wheel") / "source")
+    run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=source)
+    return next(source.glob("dist/*.whl"))
 
 
 @pytest.fixture
@@ -107,7 +116,9 @@ def test_where_uv_hides_the_target_the_message_has_the_exact_fix(demo, venv):
 @pytest.mark.slow
 def test_a_venv_with_only_torch_gets_the_compiler_wheels(venv, demo, repository, tmp_path):
     demo.declare(f"git+file://localhost{repository}")
-    output = pip(venv, demo, ".", **hide_system_toolkits(tmp_path / "hidden"))
+    hidden = hide_system_toolkits(tmp_path / "hidden")
+    output = pip(venv, demo, ".", **hidden, TORCH_CUDA_ARCH_LIST=None)
+    assert targets_in(*venv.site.glob("demo/_C*.so")) == ALL_TARGETS
     assert re.search(r"CUDA 13.\d+ in \S*pip-build-env\S* \(NVIDIA's wheels\)", output)
     assert venv.value() == 1
 
@@ -127,17 +138,17 @@ def sample_venv(shared_cache):
         yield Venv(shared_cache.with_name("sample-venv"))
 
 
-def check_sample(venv, project):
+def check_sample(venv, project, targets=frozenset({"sm_80"})):
     venv.run("-m", "pip", "install", "pytest")
     assert " passed" in venv.run("-m", "pytest", "-q", project.root / "tests")
     folder = Path(venv.run("-c", "import sample_ext; print(sample_ext.__path__[0])").strip())
     libraries = list(folder.glob("*.so"))
-    assert [targets_in(each) for each in libraries] == [ALL_TARGETS] * 2
+    assert [targets_in(each) for each in libraries] == [targets] * 2
 
 
 @pytest.mark.slow
 def test_the_sample_in_place(tmp_path, shared_cache):
-    sample = sample_copy(repository_copy(tmp_path / "repository") / "sample_ext", shared_cache)
+    sample = sample_copy(source_copy(tmp_path / "source") / "sample_ext", shared_cache)
     assert not re.search("the plain way|not shortened|no fast path", sample.build())
     assert [targets_in(each) for each in sample.root.glob("sample_ext/*.so")] == [{"sm_80"}] * 2
     assert " passed" in run([sys.executable, "-m", "pytest", "-q", "tests"], cwd=sample.root)
@@ -147,36 +158,28 @@ def test_the_sample_in_place(tmp_path, shared_cache):
 @pytest.mark.parametrize("tool", ["pip23", "pip", "pip-e", "build", "uv"])
 def test_the_sample_through_each_installer(tool, sample_venv, tmp_path, shared_cache):
     venv = sample_venv
-    sample = sample_copy(repository_copy(tmp_path / "repository") / "sample_ext", shared_cache)
-    install(tool, venv, sample, TORCH_CUDA_ARCH_LIST=None)
-    check_sample(venv, sample)
+    sample = sample_copy(source_copy(tmp_path / "source") / "sample_ext", shared_cache)
+    if tool == "pip":  # no installer has a say in the default targets, so one checks them for all
+        install(tool, venv, sample, TORCH_CUDA_ARCH_LIST=None)
+        check_sample(venv, sample, ALL_TARGETS)
+    else:
+        install(tool, venv, sample)
+        check_sample(venv, sample)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_sample_as_a_plain_setup_py_with_only_the_pypi_toolkit(
-    origin, sample_venv, tmp_path, shared_cache, repository, our_wheel
+    origin, sample_venv, tmp_path, tmp_path_factory, shared_cache, repository, our_wheel
 ):
     venv = sample_venv
     ours = our_wheel if origin == "wheel" else f"git+file://localhost{repository}"
     venv.run("-m", "pip", "install", ours)
-    toolkit = tmp_path / "toolkit"
-    venv.run(
-        "-m",
-        "pip",
-        "install",
-        "--target",
-        toolkit,
-        "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]==13.0.*",
-    )
+    toolkit = install_toolkit("13.0", tmp_path_factory).parents[1]
     sample = sample_copy(tmp_path / "outside", shared_cache)
     (sample.root / "pyproject.toml").unlink()
     (sample.root / "cuda_build_ext").unlink(missing_ok=True)
-    variables = {
-        **hide_system_toolkits(tmp_path / "hidden"),
-        "PYTHONPATH": toolkit,
-        "TORCH_CUDA_ARCH_LIST": None,
-    }
+    variables = {**hide_system_toolkits(tmp_path / "hidden"), "PYTHONPATH": toolkit}
     assert f"in {toolkit}" in pip(
         venv, sample, "--no-build-isolation", "--use-pep517", ".", **variables
     )
@@ -184,7 +187,7 @@ def test_the_sample_as_a_plain_setup_py_with_only_the_pypi_toolkit(
     venv.run(
         "setup.py", "build_ext", "--inplace", cwd=sample.root, env=sample.environment(**variables)
     )
-    assert [targets_in(each) for each in sample.root.glob("sample_ext/*.so")] == [ALL_TARGETS] * 2
+    assert [targets_in(each) for each in sample.root.glob("sample_ext/*.so")] == [{"sm_80"}] * 2
 
 
 def test_the_sample_requires_what_the_backend_beside_it_needs():

@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from installers import hide_system_toolkits, install_toolkit, repository_copy
+from installers import hide_system_toolkits, install_toolkit, source_copy
+from needs import needs
 from projects import REPOSITORY, clean_environment, run, targets_in
 
 pytestmark = pytest.mark.matrix
@@ -32,9 +33,10 @@ _VERSIONS = (
 def test_the_samples_build_and_pass(
     python, torch, setuptools, toolkit, compiler, tmp_path, tmp_path_factory
 ):
+    needs(*["conda"] * toolkit.startswith("conda"), *["clang++"] * (compiler == "clang"))
     venv = tmp_path / "venv/bin/python"
     run([UV, "venv", "--seed", "--python", python, tmp_path / "venv"])
-    package = repository_copy(tmp_path / "repository")
+    package = source_copy(tmp_path / "repository")
     wheels = ["cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]"] * (toolkit == "PyPI")  # torch pins it
     run(
         [

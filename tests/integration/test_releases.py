@@ -1,9 +1,7 @@
 """The fast path against plain nvcc on other toolkits and on the benchmark's inputs. All download."""
 
 import os
-import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from installers import install_toolkit
@@ -15,7 +13,6 @@ from cuda_build_ext._fastpath.eligibility import CHECKED_RELEASES
 from cuda_build_ext._model.spec import BuildRequest, ExtensionSpec
 
 pytestmark = pytest.mark.slow
-DATA = Path(__file__).parents[1] / "data"
 VERIFIED = "both ways give the same machine code"
 
 
@@ -29,7 +26,7 @@ def build_without_torch(project, sources, flags, **settings):
 def test_each_checked_release(release, project, tmp_path_factory, monkeypatch, capsys):
     monkeypatch.setenv("CUDA_HOME", str(install_toolkit(release, tmp_path_factory)))
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;9.0a;12.0+PTX")
-    shutil.copy(DATA / "kernels.cu", project.root)
+    project.copy_in("kernels")
     build_without_torch(project, ("kernels.cu",), ("--extended-lambda", "-lineinfo"), verify=True)
     output = capsys.readouterr().err
     assert f"CUDA {release} in" in output

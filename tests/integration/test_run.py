@@ -9,8 +9,8 @@ from pathlib import Path
 
 import fakes
 import pytest
-from installers import MODULE, Venv, hide_system_toolkits
-from projects import clean_environment, function, kernel, run, targets_in, toolkit
+from installers import Venv, hide_system_toolkits
+from projects import clean_environment, run, targets_in, toolkit
 
 from cuda_build_ext._model.arch import format_list
 from cuda_build_ext._model.nvcc_args import parse_nvcc_args
@@ -18,29 +18,6 @@ from cuda_build_ext._probe.torch_install import torch_folder
 from cuda_build_ext._select.targets import TargetChooser, named_in_flags
 
 RUN = [sys.executable, "-m", "cuda_build_ext", "run"]
-SETUP = """\
-import os, torch
-from setuptools import setup
-from torch.utils import cpp_extension
-from torch.utils.cpp_extension import CUDA_HOME, BuildExtension, CUDAExtension
-
-cpp_extension.COMMON_NVCC_FLAGS.remove("-D__CUDA_NO_HALF_OPERATORS__")
-
-class Builder(BuildExtension):
-    def __init__(self, *args, **kwargs):
-        super().__init__(use_ninja=False, *args, **kwargs)
-
-    def build_extensions(self):
-        self._add_compile_flag(self.extensions[0], "-DFROM_SUBCLASS=7")
-        super().build_extensions()
-
-assert os.environ["FORCE_CUDA"] == "1" and os.path.isfile(CUDA_HOME + "/bin/nvcc")
-assert cpp_extension.get_default_build_root() and cpp_extension.include_paths()
-flags = {"cxx": [], "nvcc": ["-std=c++14", "-gencode=arch=compute_70,code=sm_70", "-arch=sm_80"]}
-setup(name="theirs", ext_modules=[CUDAExtension("ext", ["a.cu"], extra_compile_args=flags)],
-      cmdclass={"build_ext": Builder})
-"""
-NO_HALF = "#ifdef __CUDA_NO_HALF_OPERATORS__\n#error the project removed this flag\n#endif\n"
 
 
 def python(code, *options, **arguments):
@@ -48,8 +25,7 @@ def python(code, *options, **arguments):
 
 
 def test_pip_builds_an_unedited_project_and_each_repair_is_shown(project, tmp_path):
-    project.write("setup.py", SETUP)
-    project.write("a.cu", NO_HALF + kernel(host="FROM_SUBCLASS"))
+    project.copy_in("torch_builder")
     watched = [*project.root.iterdir(), torch_folder() / "utils/cpp_extension.py"]
     before = [hashlib.sha256(each.read_bytes()).digest() for each in watched]
     install = ["pip", "install", "-q", "--no-build-isolation", "--target", tmp_path / "site", "."]
@@ -64,13 +40,7 @@ def test_pip_builds_an_unedited_project_and_each_repair_is_shown(project, tmp_pa
 
 
 def test_jit_in_a_grandchild_with_its_own_pythonpath_and_a_forced_target(project):
-    project.write("a.cu", MODULE.replace('#include "detail/value.h"', "#define VALUE 5"))
-    project.write(
-        "train.py",
-        "import importlib\nfrom torch.utils.cpp_extension import load\n"
-        "load('_C', ['a.cu'], extra_cuda_cflags=['-arch=sm_75', '-std=c++17'])\n"
-        "module = importlib.import_module('_C'); print(module.value, module.__file__)",
-    )
+    project.copy_in("torch_loader")
     parent = (
         "import os, subprocess, sys\n"
         "subprocess.run([sys.executable, 'train.py'], env={**os.environ, 'PYTHONPATH': '.'}, check=True)"
@@ -86,14 +56,7 @@ def test_jit_in_a_grandchild_with_its_own_pythonpath_and_a_forced_target(project
 def test_a_python_that_lacks_this_package_and_an_extension_imported_before_torch(project, tmp_path):
     venv = Venv(tmp_path / "venv")
     venv.run("-m", "pip", "install", "setuptools>=70.1", "filelock")
-    project.write("a.cu", MODULE.replace('#include "detail/value.h"', "#define VALUE 5"))
-    project.write(
-        "setup.py",
-        "from setuptools import setup\nfrom torch.utils.cpp_extension import *\n"
-        "ext = CUDAExtension('_C', ['a.cu'])\next.libraries = []\n"
-        "ext.extra_link_args = ['-Wl,--no-as-needed', '-lc10']\n"
-        "setup(name='x', ext_modules=[ext], cmdclass={'build_ext': BuildExtension})",
-    )
+    project.copy_in("needs_libc10")
     variables = project.environment()
     build = [*RUN, "--", venv.python, "setup.py", "build_ext", "--inplace"]
     assert "cuda-build-ext: compiled a.cu" in run(build, cwd=project.root, env=variables)
@@ -103,13 +66,7 @@ def test_a_python_that_lacks_this_package_and_an_extension_imported_before_torch
 
 
 def test_a_project_that_leaves_its_kernels_out_gets_a_warning(project):
-    project.write("a.cpp", function(1))
-    project.write("cuda/a.cu", kernel())
-    project.write(
-        "setup.py",
-        "from setuptools import setup\nfrom torch.utils.cpp_extension import *\n"
-        "setup(name='x', packages=[], ext_modules=[CppExtension('ext', ['a.cpp'])], cmdclass={'build_ext': BuildExtension})",
-    )
+    project.copy_in("unbuilt_kernels")
     output = run([*RUN, "--", *project.command()], cwd=project.root, env=project.environment())
     assert "no CUDA code, although the project has cuda/a.cu" in output
 

@@ -6,51 +6,24 @@ import sys
 import zipfile
 from pathlib import Path
 
-from projects import REPOSITORY, Project, run
+from needs import needs, program
+from projects import PACKAGES, REPOSITORY, Project, run
 
 from cuda_build_ext._probe.torch_install import torch_folder
 
 SITE = torch_folder().parent
-# A module with a kernel, and none of torch's headers.
-MODULE = """\
-#include <Python.h>
-#include "detail/value.h"
-__global__ void kernel(int* out) { *out = VALUE; }
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C"};
-PyMODINIT_FUNC PyInit__C() {
-  PyObject* module = PyModule_Create(&definition);
-  PyModule_AddIntConstant(module, "value", VALUE);
-  return module;
-}
-"""
-PYPROJECT = """\
-[build-system]
-requires = ["cuda-build-ext @ {source}"]
-build-backend = "cuda_build_ext.backend"
-
-[project]
-name = "demo"
-version = "1.0"
-
-[tool.cuda-build-ext]
-{settings}
-
-[[tool.cuda-build-ext.extensions]]
-name = "demo._C"
-sources = ["csrc/*.cu"]
-{extension}
-"""
+MODULE = (PACKAGES / "demo/csrc/demo.cu").read_text()
 
 
 class Demo(Project):
     """The smallest whole project."""
 
     def declare(self, source="file:///unused", settings="", extension="", value=1):
-        self.write(
-            "pyproject.toml",
-            PYPROJECT.format(source=source, settings=settings, extension=extension),
-        )
-        self.write("csrc/demo.cu", MODULE)
+        """Copies tests/packages/demo, and adds TOML to its settings and to its extension."""
+        text = (self.copy_in("demo").root / "pyproject.toml").read_text()
+        text = text.replace("file:///unused", source)
+        text = text.replace("[tool.cuda-build-ext]\n", f"[tool.cuda-build-ext]\n{settings}\n")
+        self.write("pyproject.toml", f"{text}{extension}\n")
         self.write("csrc/detail/value.h", f"#define VALUE {value}\n")
         return self
 
@@ -86,13 +59,20 @@ def unpacked(wheel, folder):
     return folder
 
 
-def repository_copy(folder):
-    """The working tree as a git repository of its own, so that no build writes into ours."""
+def source_copy(folder):
+    """An installable copy of this package, so that no build writes into the working tree."""
     folder.mkdir()
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(REPOSITORY / name, folder)
     ignored = shutil.ignore_patterns("__pycache__")
     shutil.copytree(REPOSITORY / "cuda_build_ext", folder / "cuda_build_ext", ignore=ignored)
+    return folder
+
+
+def repository_copy(folder):
+    """As `source_copy`, in a git repository of its own."""
+    needs("git")
+    source_copy(folder)
     author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
     for command in (["init", "-q"], ["add", "."], [*author, "commit", "-qm", "Copy"]):
         run(["git", *command], cwd=folder)
@@ -131,8 +111,15 @@ def hide_system_toolkits(folder):
     """Variables under which no toolkit outside Python's own packages can be found."""
     (folder / "bin").mkdir(parents=True)
     for name in "sh gcc g++ c++ cc as ld nm ar git uname".split():
-        (folder / "bin" / name).symlink_to(shutil.which(name))
+        if path := shutil.which(name):
+            (folder / "bin" / name).symlink_to(path)
     return {"PATH": folder / "bin", "CONDA_PREFIX": None, "CUDA_BUILD_EXT_SYSTEM_TOOLKITS": "0"}
+
+
+def conda_create(prefix, *packages):
+    channel = ["--override-channels", "-c", "conda-forge"]
+    run([program("conda"), "create", "--yes", "--prefix", prefix, *channel, *packages])
+    return prefix
 
 
 def install_toolkit(release, tmp_path_factory):
@@ -141,10 +128,8 @@ def install_toolkit(release, tmp_path_factory):
         os.environ.get("TEST_TOOLKITS") or tmp_path_factory.getbasetemp(), f"cuda-{release}"
     )
     if release.startswith("12."):
-        conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")))
         if not folder.exists():
-            packages = [f"cuda-nvcc={release}", f"cuda-version={release}"]
-            run([conda, "create", "-y", "-p", folder, "-c", "conda-forge", *packages])
+            conda_create(folder, f"cuda-nvcc={release}", f"cuda-version={release}")
         return folder
     if not folder.exists():
         wheels = f"cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]=={release}.*"

@@ -14,6 +14,7 @@ import cuda_build_ext
 from cuda_build_ext._probe.torch_install import torch_folder
 
 REPOSITORY = Path(__file__).resolve().parents[2]
+PACKAGES = REPOSITORY / "tests/packages"
 _OURS = re.compile(r"CUDA|NVCC|TORCH_|MAX_JOBS|C(XX|PP)?FLAGS$|CC$|CXX$|LDFLAGS$|SOURCE_DATE_EPOCH")
 KERNEL = """\
 __global__ void kernel(int* out) {{ *out = {device}; }}
@@ -102,6 +103,18 @@ class Project:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
         return path
+
+    def copy_in(self, package):
+        """Adds the files of a folder in tests/packages, as if they had just been written."""
+        ignored = shutil.ignore_patterns("build", "*.so", "*.egg-info", "__pycache__")
+        shutil.copytree(
+            PACKAGES / package,
+            self.root,
+            ignore=ignored,
+            copy_function=shutil.copyfile,
+            dirs_exist_ok=True,
+        )
+        return self
 
     def setup(self, *extensions, command="BuildExtension", preamble=""):
         """Each extension is Python source."""

@@ -1,0 +1,2 @@
+__global__ void kernel(int* out) { *out = 1; }
+extern "C" int value() { return 1; }

@@ -1,0 +1,3 @@
+#include <cuda_runtime.h>
+__global__ void kernel(int* out) { *out = 1; }
+extern "C" int value() { return 1; }

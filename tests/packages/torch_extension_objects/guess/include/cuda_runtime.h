@@ -1,0 +1,1 @@
+#error this header is from the toolkit that torch guessed

@@ -1,0 +1,1 @@
+extern "C" int value() { return 1; }
