@@ -1,104 +1,168 @@
-"""Read a shared library without loading it."""
+"""Read 64-bit little-endian ELF files: shared libraries, objects and cubins.
+
+It needs only the standard library, so a build's worker processes can use it. Every read is checked
+against the size of the file, and damaged input raises `BuildError`.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import mmap
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import IO, Any
-
-from elftools.elf.elffile import ELFFile
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from .._model.errors import BuildError
-from .fatbin import Image, read_images
 
-MAX_SYMBOLS = 2_000_000
-
-
-@dataclass(frozen=True)
-class Library:
-    machine: str
-    needed: tuple[str, ...]
-    run_paths: tuple[str, ...]
-    undefined: tuple[str, ...]  # less the weak ones, which may stay so
-    versions_needed: Mapping[str, tuple[str, ...]]  # such as GLIBCXX_3.4.30, by library
-    images: list[tuple[Image, ...]]
+SHT_SYMTAB, SHT_DYNAMIC, SHT_NOBITS, SHT_DYNSYM, SHT_SYMTAB_SHNDX = 2, 6, 8, 11, 18
+SHT_GNU_VERDEF, SHT_GNU_VERNEED = 0x6FFFFFFD, 0x6FFFFFFE
+STB_GLOBAL, STB_WEAK, STB_GNU_UNIQUE = 1, 2, 10
+DT_NEEDED, DT_RPATH, DT_RUNPATH = 1, 15, 29
+_SHN_XINDEX = 0xFFFF  # an index that needs over 16 bits, and so is stored elsewhere
+_MACHINES = {3: "386", 21: "ppc64", 22: "s390", 40: "arm", 62: "x86_64", 183: "aarch64"}
+_SECTION = struct.Struct("<IIQ8xQQII16x")
+_SYMBOL = struct.Struct("<IBxHQQ")
 
 
-@contextlib.contextmanager
-def _opened(file: IO[bytes]) -> Iterator[Any]:
-    try:
-        yield ELFFile(file)
-    except BuildError:
-        raise
-    except Exception as error:  # damaged input makes pyelftools raise errors of many types
-        raise BuildError(f"it is no readable ELF file: {error}") from None
+class Section(NamedTuple):
+    """A section header. `Elf.data` gives the contents."""
+
+    name: str
+    type: int
+    flags: int
+    offset: int  # in the file
+    size: int
+    link: int
+    info: int
 
 
-def read_library(file: IO[bytes]) -> Library:
-    size = file.seek(0, os.SEEK_END)
-    file.seek(0)
-    with _opened(file) as elf:
-        sections = list(elf.iter_sections())
-        stored = (each for each in sections if each["sh_type"] != "SHT_NOBITS")
-        if any(each["sh_offset"] + each["sh_size"] > size for each in stored):
-            raise BuildError("it is truncated")
-        tags = [tag for each in _of_type(sections, "DYNAMIC") for tag in each.iter_tags()]
-        paths = (getattr(tag, "runpath", None) or getattr(tag, "rpath", "") for tag in tags)
-        return Library(
-            machine=str(elf["e_machine"]).removeprefix("EM_").lower(),
-            needed=tuple(tag.needed for tag in tags if tag.entry.d_tag == "DT_NEEDED"),
-            run_paths=tuple(folder for each in paths for folder in each.split(":") if folder),
-            undefined=tuple(
-                name for each in _of_type(sections, "DYNSYM") for name in _undefined(each)
-            ),
-            versions_needed=dict(
-                pair for each in _of_type(sections, "GNU_verneed") for pair in _versions(each)
-            ),
-            images=[
-                images
-                for each in sections
-                if each.name == ".nv_fatbin" and each["sh_type"] == "SHT_PROGBITS"
-                for images in read_images(each.data())
-            ],
-        )
+class Symbol(NamedTuple):
+    """An entry of a symbol table."""
+
+    name: str
+    binding: int
+    type: int
+    section: int  # its index in `Elf.sections`; 0 for an undefined symbol
+    value: int
+    size: int
+    offset: int  # of this entry in the file
 
 
-def _of_type(sections: Iterable[Any], kind: str) -> Iterator[Any]:
-    return (each for each in sections if each["sh_type"] == f"SHT_{kind}")
+_EMPTY = Section("", 0, 0, 0, 0, 0, 0)
 
 
-def _undefined(table: Any) -> Iterator[str]:
-    if table.num_symbols() > MAX_SYMBOLS:
-        raise BuildError(f"it has more than {MAX_SYMBOLS} symbols")
-    for symbol in table.iter_symbols():
-        if symbol["st_shndx"] == "SHN_UNDEF" and symbol["st_info"]["bind"] == "STB_GLOBAL":
-            yield symbol.name
+def _damaged(why: str) -> BuildError:
+    return BuildError(f"it is no readable ELF file: {why}")
 
 
-def _versions(section: Any) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """A damaged count could make this list go round and round, so the section's size bounds it."""
-    room = section["sh_size"] // 16
-    for library, versions in section.iter_versions():
-        room -= 1 + library["vn_cnt"]
-        if room < 0:
-            raise BuildError("its list of symbol versions is damaged")
-        yield library.name, tuple(each.name for each in versions)
+class Elf:
+    """The ELF file in a buffer. Only the section headers are read at once."""
+
+    def __init__(self, buffer: bytes | mmap.mmap) -> None:
+        self._buffer = buffer
+        # Names can overlap, so a damaged file could yield them without end. This many bytes of
+        # names are enough to read every table dozens of times.
+        self._room = 64 * len(buffer) + 2**26
+        if buffer[:4] != b"\x7fELF":
+            raise _damaged("it doesn't start as one")
+        header = self._read(0, 64)
+        bits, order = 32 * header[4], "little" if header[5] == 1 else "big"
+        number = int.from_bytes(header[18:20], "little" if order == "little" else "big")
+        self.machine = _MACHINES.get(number, f"type {number}")
+        if (bits, order) != (64, "little"):
+            raise BuildError(f"it is for {bits}-bit {order}-endian {self.machine} processors")
+        start, count, names = struct.unpack_from("<Q12xHH", header, 0x28)
+        # With 65280 sections or more, the first header holds the count and the index of the names.
+        *_, wide_count, wide_names, _ = _SECTION.unpack(self._read(start, _SECTION.size))
+        count = (count or wide_count) if start else 0
+        rows = list(_SECTION.iter_unpack(self._read(start, count * _SECTION.size)))
+        self.sections = [Section("", *row[1:]) for row in rows]
+        names = self._strings(wide_names if names == _SHN_XINDEX else names, [r[0] for r in rows])
+        self.sections = [Section(name, *row[1:]) for name, row in zip(names, rows, strict=True)]
+
+    def section(self, kind: int) -> Section:
+        """The first section of this type, or an empty one."""
+        return next((section for section in self.sections if section.type == kind), _EMPTY)
+
+    def data(self, section: Section) -> bytes:
+        """A section's contents. Empty for one that takes no room in the file."""
+        return b"" if section.type == SHT_NOBITS else self._read(section.offset, section.size)
+
+    def symbols(self, kind: int = SHT_DYNSYM) -> Iterator[Symbol]:
+        """Yield the entries of `.dynsym`, or of `.symtab` for `SHT_SYMTAB`, with the null entry."""
+        table = self.section(kind)
+        rows = self._rows(table, _SYMBOL.format)
+        names = self._strings(table.link, [row[0] for row in rows])
+        wide = self._rows(self.section(SHT_SYMTAB_SHNDX), "<I")
+        for number, (_, info, index, value, size) in enumerate(rows):
+            index = wide[number][0] if index == _SHN_XINDEX and number < len(wide) else index
+            offset = table.offset + number * _SYMBOL.size
+            yield Symbol(names[number], info >> 4, info & 0xF, index, value, size, offset)
+
+    def defined_names(self) -> set[str]:
+        """The names that `.dynsym` defines. Faster than `symbols`."""
+        table = self.section(SHT_DYNSYM)
+        rows = self._rows(table, "<I2xH16x")
+        return set(self._strings(table.link, [name for name, index in rows if index]))
+
+    def dynamic_strings(self, *tags: int) -> list[str]:
+        """The values of the dynamic entries with these tags, such as `DT_NEEDED`."""
+        table = self.section(SHT_DYNAMIC)
+        rows = self._rows(table, "<qQ")
+        return self._strings(table.link, [value for tag, value in rows if tag in tags])
+
+    def versions_needed(self) -> dict[str, list[str]]:
+        """The symbol versions that it needs, such as `GLIBCXX_3.4.30`, by library."""
+        libraries = self._versions(SHT_GNU_VERNEED, "<2xHIII", "<8xII")
+        return {library: versions for library, *versions in libraries}
+
+    def versions_defined(self) -> set[str]:
+        """The symbol versions that it provides."""
+        definitions = self._versions(SHT_GNU_VERDEF, "<6xH4xII", "<II")
+        return {name for names in definitions for name in names}
+
+    def _read(self, offset: int, size: int) -> bytes:
+        if offset + size > len(self._buffer):
+            raise _damaged("it is truncated")
+        return self._buffer[offset : offset + size]
+
+    def _rows(self, table: Section, layout: str) -> list[tuple[int, ...]]:
+        if table.size % struct.calcsize(layout):
+            raise _damaged("a table ends inside an entry")
+        return list(struct.iter_unpack(layout, self.data(table)))
+
+    def _strings(self, index: int, offsets: list[int]) -> list[str]:
+        """Look names up in the string table that is section `index`."""
+        table = self.data(self.sections[index]) if index < len(self.sections) else b""
+        room, strings = self._room - len(table), []
+        for offset in offsets:
+            end = table.find(0, offset) if offset < len(table) else -1
+            if end < 0 or (room := room - (end - offset)) < 0:
+                raise _damaged("its names are damaged")
+            strings.append(table[offset:end].decode("utf-8", "surrogateescape"))
+        self._room = room
+        return strings
+
+    def _versions(self, kind: int, entry_layout: str, name_layout: str) -> Iterator[list[str]]:
+        """Yield the names in each entry of a version table, a linked list of linked lists."""
+        table = self.section(kind)
+        entry, name = struct.Struct(entry_layout), struct.Struct(name_layout)
+        at, room = table.offset, table.size
+        for _ in range(table.info):
+            count, *offsets, name_at, step = entry.unpack(self._read(at, entry.size))
+            # A damaged list can go round in a circle, so the section's size bounds the walk.
+            if (room := room - 8 * (1 + count)) < 0:
+                raise _damaged("its list of symbol versions is damaged")
+            for _ in range(count):
+                offset, name_step = name.unpack(self._read(at + name_at, name.size))
+                offsets.append(offset)
+                name_at += name_step
+            yield self._strings(table.link, offsets) if offsets else []
+            at += step
 
 
-def versions_defined(path: str) -> set[str]:
-    with open(path, "rb") as file, _opened(file) as elf:
-        tables = _of_type(elf.iter_sections(), "GNU_verdef")
-        return {next(names).name for each in tables for _, names in each.iter_versions()}
-
-
-def not_defined_in(path: str, symbols: Iterable[str]) -> list[str]:
-    """Through the library's hash table: torch's have too many symbols to list."""
-    with open(path, "rb") as file, _opened(file) as elf:
-        sections = list(elf.iter_sections())
-        table = next(_of_type(sections, "GNU_HASH"), None) or next(_of_type(sections, "HASH"), None)
-        if table is None:
-            return list(symbols)
-        found = ((name, table.get_symbol(name)) for name in symbols)
-        return [name for name, symbol in found if not symbol or symbol["st_shndx"] == "SHN_UNDEF"]
+def read_elf(path: str | os.PathLike[str]) -> Elf:
+    """Map a file into memory, so that only the parts that are used get read."""
+    with open(path, "rb") as file:
+        is_empty = not os.fstat(file.fileno()).st_size  # which can't be mapped
+        return Elf(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))

@@ -4,7 +4,6 @@ FUZZ_EXAMPLES=20000 runs them for longer.
 """
 
 import contextlib
-import io
 import os
 import signal
 
@@ -16,6 +15,7 @@ from projects import kernel, run, section, toolkit
 
 from cuda_build_ext._cache import include_scan
 from cuda_build_ext._cache.depfiles import parse_depfile, parse_link_trace
+from cuda_build_ext._cli.inspect.artifact import Library
 from cuda_build_ext._fastpath.dry_run import UnexpectedStepsError, parse_dry_run
 from cuda_build_ext._fastpath.tree_shake import UnreadableError, tree_shake
 from cuda_build_ext._model.arch import ArchList, format_list
@@ -23,7 +23,7 @@ from cuda_build_ext._model.build_record import BuildRecord
 from cuda_build_ext._model.errors import BuildError
 from cuda_build_ext._model.hints import diagnose
 from cuda_build_ext._model.nvcc_args import parse_nvcc_args
-from cuda_build_ext._probe.elf import read_library
+from cuda_build_ext._probe.elf import SHT_SYMTAB, Elf
 from cuda_build_ext._probe.fatbin import read_images
 from cuda_build_ext._probe.nvcc import parse_release
 from cuda_build_ext._select.targets import TargetChooser, named_in_flags
@@ -200,7 +200,9 @@ def test_binaries(real, data):
     library, fatbin = real["library"], real["fatbin"]
     tables = [range(4, 64), range(64, 3000), range(len(library) - 2000, len(library))]
     with survives(BuildError):
-        assert read_library(io.BytesIO(data.draw(overwritten(library, tables)))).machine
+        file = Elf(data.draw(overwritten(library, tables)))
+        assert Library(file).machine
+        assert len(list(file.symbols(SHT_SYMTAB))) + len(file.versions_defined()) < len(library)
     with survives(BuildError):
         assert all(read_images(data.draw(overwritten(fatbin, [range(100)]))))
 

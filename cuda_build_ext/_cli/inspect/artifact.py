@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
-import io
 import os
 import re
 import sys
@@ -14,19 +13,37 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import IO
 
 from ..._model.build_record import RECORD_FILE, BuildRecord
 from ..._model.errors import BuildError
-from ..._probe.elf import Library, read_library
+from ..._probe import elf
+from ..._probe.fatbin import read_images
 
 MAX_LIBRARY_SIZE = 4 * 1024**3  # unpacked, in a wheel
 _MAX_TEXT_SIZE = 16 * 1024**2
 _IS_LIBRARY = re.compile(r"\.so(?:\.[\d.]+)?$")
 
 
+class Library:
+    """What `inspect` needs to know about one shared library. Raises `BuildError` for damage."""
+
+    def __init__(self, file: elf.Elf) -> None:
+        self.machine = file.machine
+        self.needed = file.dynamic_strings(elf.DT_NEEDED)
+        lists = file.dynamic_strings(elf.DT_RUNPATH, elf.DT_RPATH)
+        self.run_paths = [folder for listed in lists for folder in listed.split(":") if folder]
+        # A weak symbol may stay undefined, so only the global ones can stop a load.
+        strong = (symbol for symbol in file.symbols() if symbol.binding == elf.STB_GLOBAL)
+        self.undefined = [symbol.name for symbol in strong if not symbol.section]
+        self.versions_needed = file.versions_needed()
+        fatbins = [section for section in file.sections if section.name == ".nv_fatbin"]
+        self.images = read_images(file.data(fatbins[0])) if fatbins else []
+
+
 @dataclass
 class Artifact:
+    """The wheel, library or module that is inspected."""
+
     name: str
     libraries: dict[str, Library] = field(default_factory=dict)  # by path
     record: BuildRecord | None = None
@@ -34,9 +51,12 @@ class Artifact:
     is_wheel: bool = False
     notes: list[str] = field(default_factory=list)
 
-    def add(self, path: str, file: IO[bytes]) -> None:
+    def add(self, path: str, contents: bytes | None = None) -> None:
+        """Read a library from `contents`, or else from its path."""
         try:
-            self.libraries[path] = read_library(file)
+            self.libraries[path] = Library(
+                elf.read_elf(path) if contents is None else elf.Elf(contents)
+            )
         except BuildError as error:
             raise BuildError(f"{path}: {error.summary}") from None
 
@@ -54,8 +74,7 @@ def find_artifact(name: str) -> Artifact:
             _read_wheel(artifact)
         else:
             for path in _paths(name):
-                with path.open("rb") as file:
-                    artifact.add(str(path), file)
+                artifact.add(str(path))
             _read_distribution(artifact)
     except (OSError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
         raise BuildError(f"{name} can't be read: {error}") from None
@@ -82,7 +101,7 @@ def _read_wheel(artifact: Artifact) -> None:
             elif is_text:
                 artifact.metadata = data.decode(errors="replace")
             else:
-                artifact.add(name, io.BytesIO(data))
+                artifact.add(name, data)
 
 
 def _paths(name: str) -> list[Path]:

@@ -7,16 +7,14 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..._context import current_context
 from ..._probe.fatbin import cuda_of_ptx
 from ..._probe.loader import Loader
 from .. import layout
-
-if TYPE_CHECKING:
-    from ..._probe.elf import Library
-    from .artifact import Artifact
+from . import verdict
+from .artifact import Artifact, Library, find_artifact
 
 
 def add_to(subcommands: Any) -> None:
@@ -31,10 +29,7 @@ def add_to(subcommands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from . import artifact as artifacts
-    from . import verdict
-
-    artifact = artifacts.find_artifact(arguments.artifact)
+    artifact = find_artifact(arguments.artifact)
     context = current_context(quiet=True)
     loading = verdict.load_problems(artifact, context.framework, Loader(context.environment))
     running = verdict.run_problems(artifact, context.gpus)

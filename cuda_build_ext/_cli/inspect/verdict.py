@@ -13,19 +13,18 @@ from packaging.tags import sys_tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from ..._model.arch import can_run
+from ..._model.cxx_names import TORCH_NAMESPACES, mangled_prefix
 from ..._model.errors import BuildError
 from ..._model.hints import REINSTALL, diagnose
 from ..._model.toolchain import Framework, Gpu
-from ..._probe import elf
+from ..._probe.elf import read_elf
 from ..._probe.fatbin import Image, cuda_of_ptx
 from ..._probe.loader import Loader
 from ..._setuptools.import_check import mismatch
-from .artifact import Artifact
+from .artifact import Artifact, Library
 
 _TORCH_LIBRARY = re.compile(r"lib(?:c10|torch)\w*\.so")
-_TORCH_SYMBOL = re.compile(
-    r"_Z(?:T[VIS]|GV|T[HW])?NK?(?:3c10|2at|5torch|6caffe2|4c10d)|aoti_torch_"
-)
+_TORCH_SYMBOL = re.compile(f"{mangled_prefix(TORCH_NAMESPACES)}|aoti_torch_")
 
 
 def load_problems(artifact: Artifact, torch: Framework | None, loader: Loader) -> list[BuildError]:
@@ -54,7 +53,7 @@ def _wheel_problems(artifact: Artifact) -> Iterator[BuildError]:
 
 
 def _library_problems(
-    path: str, library: elf.Library, artifact: Artifact, torch: Framework | None, loader: Loader
+    path: str, library: Library, artifact: Artifact, torch: Framework | None, loader: Loader
 ) -> Iterator[BuildError]:
     name = os.path.basename(path)
     built_for = re.search(r"\.(cpython-\w+)-", name)
@@ -74,7 +73,7 @@ def _library_problems(
 
 
 def _search_folders(
-    path: str, library: elf.Library, artifact: Artifact, torch: Framework | None
+    path: str, library: Library, artifact: Artifact, torch: Framework | None
 ) -> list[str]:
     site = os.path.dirname(torch.root) if torch else sysconfig.get_path("platlib")
     origin = os.path.dirname(os.path.join(site, path) if artifact.is_wheel else path)
@@ -87,7 +86,7 @@ def _search_folders(
 
 
 def _dependency_problems(
-    name: str, library: elf.Library, found: dict[str, str | None]
+    name: str, library: Library, found: dict[str, str | None]
 ) -> Iterator[BuildError]:
     for needed, path in found.items():
         if path is None and _TORCH_LIBRARY.fullmatch(needed):
@@ -98,17 +97,18 @@ def _dependency_problems(
             fix = "install NVIDIA's driver" if is_driver else "add its folder to LD_LIBRARY_PATH"
             yield _explained(f"{name}: {needed}: cannot open shared object file", fix)
         elif wanted := library.versions_needed.get(needed):
-            if lacking := sorted(set(wanted) - elf.versions_defined(path)):
+            if lacking := sorted(set(wanted) - read_elf(path).versions_defined()):
                 yield _explained(f"{path}: version `{lacking[-1]}' not found", REINSTALL)
 
 
 def _symbol_problems(
-    name: str, library: elf.Library, artifact: Artifact, torch: Framework
+    name: str, library: Library, artifact: Artifact, torch: Framework
 ) -> Iterator[BuildError]:
     missing = list(filter(_TORCH_SYMBOL.match, library.undefined))
     paths = [path for each in torch.library_dirs for path in glob.glob(f"{glob.escape(each)}/*.so")]
     for path in (*paths, *(() if artifact.is_wheel else artifact.libraries)):
-        missing = missing and elf.not_defined_in(path, missing)
+        defined = read_elf(path).defined_names() if missing else set()
+        missing = [symbol for symbol in missing if symbol not in defined]
     is_bundled = artifact.is_wheel and set(library.needed) & set(
         map(os.path.basename, artifact.libraries)
     )
