@@ -18,7 +18,7 @@ def mismatch(built: dict[str, object], version: str, cuda: str | None, cxx11_abi
     """Why binaries with this build record can't load under that torch, if they can't."""
 
     def release(text: object) -> list[int]:
-        return [int(number) for number in re.findall(r"\d+", str(text))[:2]]
+        return [int(number) for number in re.findall(r"\d{1,9}", str(text))[:2]]
 
     if built["stable_abi"]:
         fits = release(version) >= release(built["stable_abi"])
