@@ -1,5 +1,6 @@
 """Real environments and installers, for projects that use the backend."""
 
+import fcntl
 import os
 import shutil
 import sys
@@ -123,15 +124,17 @@ def conda_create(prefix, *packages):
 
 
 def install_toolkit(release, tmp_path_factory):
-    """Into TEST_TOOLKITS, if that names a folder in which to keep them."""
-    folder = Path(
-        os.environ.get("TEST_TOOLKITS") or tmp_path_factory.getbasetemp(), f"cuda-{release}"
-    )
-    if release.startswith("12."):
-        if not folder.exists():
+    """Installs once for all of xdist's workers, into TEST_TOOLKITS if that names a folder."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    folder = Path(os.environ.get("TEST_TOOLKITS") or base, f"cuda-{release}")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    is_conda = release.startswith("12.")
+    with open(f"{folder}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if is_conda and not folder.exists():
             conda_create(folder, f"cuda-nvcc={release}", f"cuda-version={release}")
-        return folder
-    if not folder.exists():
-        wheels = f"cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]=={release}.*"
-        run([sys.executable, "-m", "pip", "install", "--target", folder, wheels])
-    return folder / "nvidia/cu13"
+        elif not folder.exists():
+            wheels = f"cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]=={release}.*"
+            run([sys.executable, "-m", "pip", "install", "--target", folder, wheels])
+    return folder if is_conda else folder / "nvidia/cu13"
