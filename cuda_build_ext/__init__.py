@@ -40,33 +40,20 @@ if TYPE_CHECKING:
 __version__: str
 verbosity = "brief"  # of get_plugin: "none", "brief" or "full"
 
-_HOMES = {
-    "Arch": "_model.arch",
-    "BuildError": "_model.errors",
-    "CompileError": "_model.errors",
-    "SettingError": "_model.errors",
-    "Toolkit": "_model.toolchain",
-    "BuildExtension": "_setuptools.build_ext",
-    "CppExtension": "_setuptools.extension",
-    "CUDAExtension": "_setuptools.extension",
-    "append_nvcc_threads": "_compat.classic",
-    "check_cuda_torch_binary_vs_bare_metal": "_compat.classic",
-    "get_cuda_bare_metal_version": "_compat.classic",
-    "get_last_arch_torch": "_compat.classic",
-    "raise_if_cuda_home_none": "_compat.classic",
-    "default_arch_list": "_compat.helpers",
-    "find_toolkit": "_compat.helpers",
-    "gencode_flags": "_compat.helpers",
-    "include_paths": "_compat.helpers",
-    "library_paths": "_compat.helpers",
-    "parse_arch_list": "_compat.helpers",
-    "parse_nvcc_version": "_compat.helpers",
-    "load": "_jit.api",
-    "load_inline": "_jit.api",
-    "compile_inline": "_jit.conveniences",
-    "get_cuda_info": "_jit.conveniences",
-    "get_plugin": "_jit.conveniences",
+_EXPORTS = {
+    "_compat.classic": """append_nvcc_threads check_cuda_torch_binary_vs_bare_metal
+        get_cuda_bare_metal_version get_last_arch_torch raise_if_cuda_home_none""",
+    "_compat.helpers": """default_arch_list find_toolkit gencode_flags include_paths library_paths
+        parse_arch_list parse_nvcc_version""",
+    "_jit.api": "load load_inline",
+    "_jit.conveniences": "compile_inline get_cuda_info get_plugin",
+    "_model.arch": "Arch",
+    "_model.errors": "BuildError CompileError SettingError",
+    "_model.toolchain": "Toolkit",
+    "_setuptools.build_ext": "BuildExtension",
+    "_setuptools.extension": "CppExtension CUDAExtension",
 }
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = ["CUDA_HOME", *_HOMES]
 
 

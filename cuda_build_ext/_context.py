@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,13 +17,14 @@ from ._config.settings import Settings
 from ._console.output import reporter_for
 from ._console.reporter import Reporter
 from ._console.stderr_forwarding import stream_of_run
+from ._model.errors import BuildError
 from ._model.toolchain import Framework, Gpu, Toolkit, Unusable
 from ._probe import compilers, gpus, resources, toolkits, torch_install
 from ._select.compiler import CompilerChooser
 from ._select.jobs import Budget
 from ._select.target_precedence import targets_for_flags
 from ._select.targets import TargetChooser, Targets
-from ._select.toolkit import check_toolkit, choose_toolkit
+from ._select.toolkit import ToolkitChooser
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,17 @@ class BuildContext:
     framework: Framework | None
     known_gpus: Sequence[Gpu] | None = None  # from a running framework; None asks the driver
 
+    @property
+    def torch(self) -> Framework:
+        """The framework, for a caller that can't do without. Raises `BuildError` if missing."""
+        if self.framework is None:
+            raise BuildError(
+                f"torch is not installed for {sys.executable}",
+                "pip hides it from a build, unless build isolation is off",
+                fix="pip install torch; then use --no-build-isolation, or cuda_build_ext.backend",
+            )
+        return self.framework
+
     @cached_property
     def installed_toolkits(self) -> list[Toolkit | Unusable]:
         return toolkits.installed(self.environment, self.framework, self.settings.system_toolkits)
@@ -49,22 +62,14 @@ class BuildContext:
         return toolkits.chosen_by_user(self.environment, self.reporter)
 
     @property
-    def chosen_toolkit(self) -> Toolkit | Unusable | None:
-        """The toolkit that a build would pick, before any check that it fits."""
-        return choose_toolkit(
-            self.users_toolkit, lambda: self.installed_toolkits, self.framework, self.settings
-        )
+    def toolkit_chooser(self) -> ToolkitChooser:
+        users, installed = self.users_toolkit, lambda: self.installed_toolkits
+        return ToolkitChooser(users, installed, self.framework, self.settings, self.reporter)
 
     @cached_property
     def toolkit(self) -> Toolkit:
         """The chosen toolkit. Raises `BuildError` if there is none, or if it doesn't fit."""
-        return check_toolkit(
-            self.users_toolkit,
-            lambda: self.installed_toolkits,
-            self.framework,
-            self.settings,
-            self.reporter,
-        )
+        return self.toolkit_chooser.checked()
 
     @cached_property
     def gpus(self) -> Sequence[Gpu]:
@@ -124,9 +129,8 @@ def current_settings(
 ) -> Settings:
     """Read the settings of the project in the current folder."""
     given = (*(options or {}).items(), *(_from_installer.get() or {}).items())
-    return read_settings(
-        environment, os.getcwd(), {n.replace("_", "-"): value for n, value in given}
-    )
+    merged = {name.replace("_", "-"): value for name, value in given}
+    return read_settings(environment, os.getcwd(), merged)
 
 
 def current_context(

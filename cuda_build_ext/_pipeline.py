@@ -13,7 +13,7 @@ from ._model.plan import BuildPlan, ExtensionPlan
 from ._model.spec import BuildRequest, ExtensionSpec
 from ._plan.commands import Choices, Planner
 from ._plan.compile_commands import compile_commands
-from ._probe import toolkits, torch_install
+from ._probe import toolkits
 from ._select.target_precedence import targets_by_source
 
 
@@ -43,14 +43,12 @@ def choose(spec: ExtensionSpec, context: BuildContext) -> Choices:
 
 def plan_extension(spec: ExtensionSpec, root: str, context: BuildContext) -> ExtensionPlan:
     """Work out the compile and link commands of one extension."""
-    if spec.uses_framework and context.framework is None:
-        raise torch_install.missing_torch()
+    framework = context.torch if spec.uses_framework else None
     for source in spec.sources:
         if not os.path.isfile(os.path.join(root, source)):
             raise BuildError(
                 f"{spec.name}: the source {source} does not exist", f"looked in: {root}"
             )
-    framework = context.framework if spec.uses_framework else None
     choices = choose(spec, context)
     return Planner(root, spec, choices, framework, context.environment, context.reporter).plan()
 

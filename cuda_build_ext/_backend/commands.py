@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,36 +12,33 @@ from setuptools import Extension
 from setuptools.discovery import find_package_path
 
 from .._model.build_record import RECORD_FILE
+from .._model.gcc_args import Option, parse_gcc_args, to_arguments
 from .._model.spec import ExtensionSpec
 from .._setuptools import import_check
 from .._setuptools.build_ext import BuildExtension
 from . import metadata
-
-if TYPE_CHECKING:
-    from .project import Project
+from .project import Project, Purpose
 
 
 def install(project: Project) -> None:
     distribution = project.distribution
-    if project.purpose.name != "SDIST":
+
+    def set_default(command: str, option: str, value: str) -> None:
+        distribution.get_option_dict(command).setdefault(option, ("cuda-build-ext", value))
+
+    if project.purpose is not Purpose.SDIST:
         # Nothing is written into the source tree, and no earlier build's files can be packaged.
-        for command, option in (("build", "build_base"), ("egg_info", "egg_base")):
-            distribution.get_option_dict(command).setdefault(
-                option, ("cuda-build-ext", project.scratch)
-            )
+        set_default("build", "build_base", project.scratch)
+        set_default("egg_info", "egg_base", project.scratch)
     if tag := metadata.abi3_tag(project.extensions, project.context.framework):
-        distribution.get_option_dict("bdist_wheel").setdefault(
-            "py_limited_api", ("cuda-build-ext", tag)
-        )
+        set_default("bdist_wheel", "py_limited_api", tag)
     _forget_import_checks(distribution)
     if project.extensions:
         builders = _builder_bases(distribution.get_command_class("build_ext"))
         packer = distribution.get_command_class("bdist_wheel")
-        for name, bases in (
-            ("build_ext", (_BuildExt, *builders)),
-            ("bdist_wheel", (_BdistWheel, packer)),
-        ):
-            distribution.cmdclass[name] = type(name, bases, {"project": project})
+        bases = {"build_ext": (_BuildExt, *builders), "bdist_wheel": (_BdistWheel, packer)}
+        for name in bases:
+            distribution.cmdclass[name] = type(name, bases[name], {"project": project})
 
 
 def _forget_import_checks(distribution: Any) -> None:
@@ -78,9 +74,10 @@ class _BuildExt(BuildExtension if TYPE_CHECKING else object):  # type: ignore[mi
         spec: ExtensionSpec = super()._describe(extension)
         if self.editable_mode:
             return spec
-        for path in _run_paths(spec.link_flags):
+        for path in _split_run_paths(spec.link_flags)[0]:
             self.context.reporter.warn(f"{spec.name} has this machine's {path} in its RPATH")
-        return replace(spec, base_link_flags=tuple(_without_run_paths(spec.base_link_flags)))
+        # Python's and conda's own link flags name folders of this machine, so those are dropped.
+        return replace(spec, base_link_flags=_split_run_paths(spec.base_link_flags)[1])
 
     def run(self) -> None:
         super().run()
@@ -111,18 +108,15 @@ class _BdistWheel:
             Path(wheelfile_base, RECORD_FILE).write_text(record.to_json(), encoding="utf-8")
 
 
-_RUN_PATH = re.compile(r",(?:--?rpath[,=]|-R,?)(/[^,]*)")
-
-
-def _without_run_paths(flags: Sequence[str]) -> Iterator[str]:
-    """Python's and conda's link flags name this machine's folders."""
-    joined = "\0".join(flags).replace("-Wl,-rpath\0-Wl,", "-Wl,-rpath,")
-    for flag in joined.split("\0"):
-        kept = _RUN_PATH.sub("", flag) if flag.startswith("-Wl,") else flag
-        if kept not in ("-Wl", ""):
-            yield kept
-
-
-def _run_paths(flags: Sequence[str]) -> list[str]:
-    found = _RUN_PATH.findall(",".join(flags).replace("-Xlinker,", ""))
-    return [each for each in found if os.path.isabs(each)]
+def _split_run_paths(flags: tuple[str, ...]) -> tuple[list[str], tuple[str, ...]]:
+    """Return the absolute folders that these flags put in the RPATH, and the other flags."""
+    folders, kept = [], list[Option]()
+    for option in parse_gcc_args(flags):
+        is_value = bool(kept) and kept[-1].value in ("-rpath", "--rpath", "-R")
+        found = re.fullmatch(r"(--?rpath=|-R)?(/.*)", option.value)
+        if option.name == "-Xlinker" and found and (found[1] or is_value):
+            folders.append(found[2])
+            kept = kept if found[1] else kept[:-1]
+        else:
+            kept.append(option)
+    return folders, to_arguments(kept) if folders else flags

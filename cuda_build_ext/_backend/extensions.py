@@ -15,9 +15,10 @@ from .._config.declared import DeclaredExtension
 from .._context import BuildContext
 from .._model.errors import SettingError
 from .._model.release import Release
-from .._model.spec import CUDA_SUFFIXES
+from .._model.spec import uses_cuda
 from .._setuptools.extension import CppExtension, CUDAExtension
 
+_CUDA_LIBRARY = re.compile(r"cu(?:da|blas|sparse|solver|fft|rand)")
 _FIRST_STABLE_TORCH = Release(2, 9)
 
 
@@ -29,18 +30,14 @@ def make_extension(
     if for_cpu and declared.cpu:
         declared = replace(declared, **vars(declared.cpu), source_archs=())
     sources = _expand(declared.sources, declared.name, "sources")
-    is_cuda = any(each.endswith(CUDA_SUFFIXES) for each in sources) or any(
-        re.match(r"cu(?:da|blas|sparse|solver|fft|rand)", each) for each in declared.libraries
-    )
+    is_cuda = uses_cuda(sources) or any(map(_CUDA_LIBRARY.match, declared.libraries))
     defines = [*declared.defines, *_abi_defines(declared, context, is_cuda=is_cuda)]
+    macros = [define.partition("=") for define in defines]
     extension: Any = (CUDAExtension if is_cuda else CppExtension)(
         declared.name,
         sources,
         include_dirs=[_existing_folder(each, declared.name) for each in declared.include_dirs],
-        define_macros=[
-            (each.partition("=")[0], each.partition("=")[2] if "=" in each else None)
-            for each in defines
-        ],
+        define_macros=[(name, value if sign else None) for name, sign, value in macros],
         libraries=list(declared.libraries),
         library_dirs=list(declared.library_dirs),
         extra_compile_args={
@@ -84,7 +81,7 @@ def _source_archs(declared: DeclaredExtension, sources: list[str]) -> dict[str, 
     chosen: dict[str, str] = {}
     for pattern, archs in declared.source_archs:
         matches = set(_expand([pattern], declared.name, "source-archs")).intersection(sources)
-        if not any(each.endswith(CUDA_SUFFIXES) for each in matches):
+        if not uses_cuda(matches):
             raise SettingError(
                 f"pyproject.toml: {declared.name}: source-archs: "
                 f"{pattern!r} is none of its CUDA sources"

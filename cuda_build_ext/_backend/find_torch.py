@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
@@ -13,6 +12,7 @@ from typing import Any
 from .._config.read import read_environment
 from .._console.reporter import write_message
 from .._context import current_settings
+from .._model.build_isolation import is_isolated
 from .._model.errors import BuildError
 from .._probe.target_python import installers_target, named_target, torch_of
 from .._probe.torch_install import torch_folder
@@ -54,10 +54,7 @@ def _choose() -> tuple[Path | None, BuildError | None]:
     environment = read_environment()
     named = current_settings(environment).torch_python
     visible = torch_folder()
-    is_listed = visible is not None and any(
-        part.startswith(("pip-build-env-", "build-env-", "builds-v")) for part in visible.parts
-    )
-    if named is None and visible is not None and not is_listed:
+    if named is None and visible is not None and not is_isolated(visible.parts):
         return _said(visible, "the build is not isolated"), None
     target = named_target(named, environment) if named else installers_target(environment)
     if target is not None and (folder := torch_of(target, environment)):
@@ -76,5 +73,5 @@ def _choose() -> tuple[Path | None, BuildError | None]:
 
 
 def _said(folder: Path, how: str) -> Path:
-    write_message(f"cuda-build-ext: using the torch in {os.path.dirname(folder)} ({how})\n")
+    write_message(f"cuda-build-ext: using the torch in {folder.parent} ({how})\n")
     return folder

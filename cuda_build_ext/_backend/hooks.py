@@ -6,7 +6,7 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,9 +18,10 @@ from .._model.errors import BuildError
 from .._model.release import Release
 from .._model.toolchain import Toolkit
 from .._select.toolkit import compiler_wheels
-from . import prebuilt
+from . import commands, prebuilt
 from .find_torch import target_torch
 from .manylinux import REPAIR_TOOLS, repair
+from .metadata import uses_cuda
 from .project import Project, Purpose
 
 Config = Mapping[str, Any] | None
@@ -29,12 +30,12 @@ _SETUPTOOLS_KEYS = ("editable-mode", "editable_mode", "quiet")
 
 def get_requires_for_build_sdist(config_settings: Config = None) -> list[str]:
     with _session(config_settings, Purpose.SDIST):
-        return build_meta.get_requires_for_build_sdist(_theirs(config_settings))
+        return build_meta.get_requires_for_build_sdist(_passed_on(config_settings))
 
 
 def build_sdist(sdist_directory: str, config_settings: Config = None) -> str:
     with _session(config_settings, Purpose.SDIST):
-        return build_meta.build_sdist(sdist_directory, _theirs(config_settings))
+        return build_meta.build_sdist(sdist_directory, _passed_on(config_settings))
 
 
 def get_requires_for_build_wheel(config_settings: Config = None) -> list[str]:
@@ -50,7 +51,7 @@ def prepare_metadata_for_build_wheel(
 ) -> str:
     with _session(config_settings, Purpose.METADATA):
         return build_meta.prepare_metadata_for_build_wheel(
-            metadata_directory, _theirs(config_settings)
+            metadata_directory, _passed_on(config_settings)
         )
 
 
@@ -62,7 +63,7 @@ def build_wheel(
 ) -> str:
     with _session(config_settings, Purpose.WHEEL) as project:
         folder = os.path.join(project.scratch, "wheel")
-        name = build_meta.build_wheel(folder, _theirs(config_settings), metadata_directory)
+        name = build_meta.build_wheel(folder, _passed_on(config_settings), metadata_directory)
         wheel = Path(folder, name)
         if project.context.settings.manylinux and project.has_compiled:
             wheel = repair(wheel, project.context)
@@ -76,7 +77,7 @@ def build_editable(
 ) -> str:
     with _session(config_settings, Purpose.EDITABLE):
         return build_meta.build_editable(
-            wheel_directory, _theirs(config_settings), metadata_directory
+            wheel_directory, _passed_on(config_settings), metadata_directory
         )
 
 
@@ -85,13 +86,17 @@ def _requirements(config_settings: Config, *, is_editable: bool) -> list[str]:
         context = project.context
         missing = _missing_toolkit(project)
         try:
-            requirements = build_meta.get_requires_for_build_wheel(_theirs(config_settings))
+            requirements = build_meta.get_requires_for_build_wheel(_passed_on(config_settings))
         except BuildError:
             if not missing:  # otherwise setup.py asked for the nvcc that is about to be installed
                 raise
             requirements = []
         # A setup.py may list its CUDA extensions only once it sees a toolkit.
-        if missing and not project.uses_cuda and not os.path.exists("setup.py"):
+        if (
+            missing
+            and not any(map(uses_cuda, project.extensions))
+            and not os.path.exists("setup.py")
+        ):
             missing = []
         if missing and project.distribution and not is_editable and prebuilt.find(project):
             missing = []
@@ -105,7 +110,7 @@ def _missing_toolkit(project: Project) -> list[str]:
     if wanted is None or wanted.major < 13 or settings.skip or settings.cpu_only:
         return []
     try:
-        found = context.chosen_toolkit
+        found = context.toolkit_chooser.choose()
     except BuildError:  # the build itself will report a wrong CUDA_HOME
         return []
     minimum = settings.min_cuda or Release(0)
@@ -117,20 +122,22 @@ def _missing_toolkit(project: Project) -> list[str]:
     return [compiler_wheels(needed)] if can_help else []
 
 
-def _is_theirs(name: str) -> bool:
+def _is_for_setuptools(name: str) -> bool:
     return name.startswith("--") or name in _SETUPTOOLS_KEYS
 
 
-def _theirs(config_settings: Config) -> dict[str, Any]:
-    return {name: value for name, value in (config_settings or {}).items() if _is_theirs(name)}
+def _passed_on(config_settings: Config) -> dict[str, Any]:
+    return {
+        name: value for name, value in (config_settings or {}).items() if _is_for_setuptools(name)
+    }
 
 
-def _ours(config_settings: Config) -> dict[str, object]:
+def _our_options(config_settings: Config) -> dict[str, object]:
     """A key that is given twice arrives as a list, and the last value counts."""
     return {
         name.removeprefix("cuda-build-ext."): value[-1] if isinstance(value, list) else value
         for name, value in (config_settings or {}).items()
-        if not _is_theirs(name)
+        if not _is_for_setuptools(name)
     }
 
 
@@ -138,30 +145,35 @@ def _ours(config_settings: Config) -> dict[str, object]:
 def _session(config_settings: Config, purpose: Purpose) -> Iterator[Project]:
     """Nothing stays patched afterwards, and nothing is patched for any other project."""
     try:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(installer_options(_ours(config_settings)))
-            no_torch = stack.enter_context(target_torch())
-            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="cuda-build-ext-"))
+        with (
+            installer_options(_our_options(config_settings)),
+            target_torch() as no_torch,
+            tempfile.TemporaryDirectory(prefix="cuda-build-ext-") as scratch,
+        ):
             project = Project(purpose, current_context(), scratch, no_torch)
-            stack.enter_context(_before_commands(project.run))
-            stack.enter_context(_discovery_ignoring_native_code())
-            yield project
+            with _before_commands(project), _discovery_ignoring_native_code():
+                yield project
     except BuildError as error:
         raise SystemExit(f"error: {error}") from None
 
 
-@contextlib.contextmanager
-def _before_commands(run: Callable[[Distribution, Callable[[], object]], None]) -> Iterator[None]:
+def _before_commands(project: Project) -> contextlib.AbstractContextManager[object]:
+    """Step in when setuptools has read the project, and is about to run its commands."""
     import distutils.core  # setuptools' own copy, now that setuptools is imported
 
     original = vars(distutils.core)["run_commands"]
 
     def run_commands(distribution: Distribution) -> Distribution:
-        run(distribution, lambda: original(distribution))
+        project.attach(distribution)
+        commands.install(project)
+        if project.purpose is Purpose.WHEEL and (wheel := prebuilt.find(project)):
+            folder = distribution.get_option_dict("bdist_wheel")["dist_dir"][1]
+            shutil.copyfile(wheel, os.path.join(folder, wheel.name))
+        else:
+            original(distribution)
         return distribution
 
-    with mock.patch.object(distutils.core, "run_commands", run_commands):
-        yield
+    return mock.patch.object(distutils.core, "run_commands", run_commands)
 
 
 def _discovery_ignoring_native_code() -> contextlib.AbstractContextManager[object]:

@@ -26,9 +26,8 @@ def repair(wheel: Path, context: BuildContext) -> Path:
     argv = [sys.executable, "-m", "auditwheel", "repair", "--wheel-dir", str(folder), str(wheel)]
     argv += [word for pattern in _PROVIDED for word in ("--exclude", pattern)]
     path = os.pathsep.join([context.environment.get("PATH") or "", sysconfig.get_path("scripts")])
-    answer = run_capture(
-        argv, Environment({**context.environment.variables, "PATH": path}), timeout=1800
-    )
+    environment = Environment({**context.environment.variables, "PATH": path})
+    answer = run_capture(argv, environment, timeout=1800)
     repaired = list(folder.glob("*.whl"))
     if not answer.ok or len(repaired) != 1:
         raise BuildError(

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 
 from setuptools import Extension
 
+from .._model import spec
 from .._model.release import Release
-from .._model.spec import CUDA_SUFFIXES
 from .._model.toolchain import Framework
+from .._plan.flags import defined_macros
 from .._setuptools.sdist_files import all_flags
 
 
 def uses_cuda(extension: Extension) -> bool:
-    has_source = any(str(each).endswith(CUDA_SUFFIXES) for each in extension.sources)
-    return has_source or "cudart" in extension.libraries
+    return spec.uses_cuda(extension.sources, extension.libraries)
 
 
 def uses_torch(extension: Extension) -> bool:
@@ -28,7 +28,7 @@ def stable_floor(extensions: Sequence[Extension], torch: Framework) -> Release |
     for extension in filter(uses_torch, extensions):
         if (target := _macro(extension, "TORCH_TARGET_VERSION")) is not None:
             floors.append(Release(target >> 56, target >> 48 & 0xFF))
-        elif any(each.startswith("-DTORCH_STABLE_ONLY") for each in all_flags(extension)):
+        elif "TORCH_STABLE_ONLY" in defined_macros(all_flags(extension)):
             floors.append(torch.release)
         else:
             return None
@@ -41,7 +41,7 @@ def torch_requirement(extensions: Sequence[Extension], torch: Framework) -> str:
 
 
 def local_label(extensions: Sequence[Extension], torch: Framework) -> str:
-    has_cuda = torch.cuda and any(map(uses_cuda, extensions))
+    has_cuda = any(map(uses_cuda, extensions))
     device = "cu{}{}".format(*torch.cuda) if torch.cuda and has_cuda else "cpu"
     return f"{device}torch{stable_floor(extensions, torch) or torch.release}"
 
@@ -56,7 +56,6 @@ def abi3_tag(extensions: Sequence[Extension], torch: Framework | None) -> str | 
 
 
 def _macro(extension: Extension, name: str) -> int | None:
-    for flag in reversed(all_flags(extension)):
-        if found := re.fullmatch(rf"-D{name}=(0x[0-9a-fA-F]+|[1-9]\d*)[uUlL]*", flag):
-            return int(found[1], 0)
-    return None
+    value = defined_macros(all_flags(extension)).get(name, "")
+    found = re.fullmatch(r"(0x[0-9a-fA-F]+|[1-9]\d*)[uUlL]*", value)
+    return int(found[1], 0) if found else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import http.client
 import re
@@ -10,7 +11,6 @@ import urllib.parse
 import urllib.request
 import zipfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from packaging.tags import sys_tags
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
@@ -19,19 +19,19 @@ from packaging.version import Version
 from .._model.arch import Arch, ArchList, can_run, format_list
 from .._model.build_record import RECORD_FILE, BuildRecord
 from .._model.errors import BuildError, SettingError
-from .._model.spec import CUDA_SUFFIXES
+from .._model.spec import uses_cuda
 from .._model.toolchain import Framework
+from .._select.targets import names_targets
 from .._setuptools import import_check
 from .._setuptools.sdist_files import all_flags
-
-if TYPE_CHECKING:
-    from .project import Project
+from .project import Project
 
 INDEX = "SHA256SUMS"
 SILENCE_LIMIT = 15  # seconds without a byte
 TIME_LIMIT = 600
 INDEX_LIMIT = 4 * 1024**2
 WHEEL_LIMIT = 4 * 1024**3
+_INDEX_LINE = re.compile(r"^([0-9a-fA-F]{64}) [ *]?(?:\./)?([\w.+!-]+)\s*$", re.MULTILINE)
 
 
 def find(project: Project) -> Path | None:
@@ -76,33 +76,23 @@ def _fill_in(pattern: str, project: Project, torch: Framework) -> str:
 def _candidates(place: str, project: Project) -> list[tuple[str, str]]:
     """From the output of `sha256sum *.whl`, those that the installer would accept, best first."""
     listing = _download(place, INDEX, project, INDEX_LIMIT).read_text("utf-8-sig", errors="replace")
-    wanted = (
-        canonicalize_name(project.distribution.get_name()),
-        Version(project.distribution.get_version()),
-    )
+    distribution = project.distribution
+    wanted = canonicalize_name(distribution.get_name()), Version(distribution.get_version())
     ranks = {tag: rank for rank, tag in enumerate(sys_tags())}
     found = []
-    for digest, filename in re.findall(
-        r"^([0-9a-fA-F]{64}) [ *]?(?:\./)?([\w.+!-]+)\s*$", listing, re.M
-    ):
-        try:
+    for digest, filename in _INDEX_LINE.findall(listing):
+        with contextlib.suppress(InvalidWheelFilename):
             name, version, _, tags = parse_wheel_filename(filename)
-        except InvalidWheelFilename:
-            continue
-        if (name, version) == wanted and not tags.isdisjoint(ranks):
-            found.append(
-                (min(ranks[tag] for tag in tags if tag in ranks), digest.lower(), filename)
-            )
+            rank = min((ranks[tag] for tag in tags if tag in ranks), default=None)
+            if (name, version) == wanted and rank is not None:
+                found.append((rank, digest.lower(), filename))
     return [(digest, filename) for _, digest, filename in sorted(found)]
 
 
 def _download(place: str, name: str, project: Project, limit: int) -> Path:
-    base = (
-        place
-        if re.match(r"(?:https?|file)://", place)
-        else Path(place).expanduser().absolute().as_uri()
-    )
-    url = f"{base}/{urllib.parse.quote(name)}"
+    if not re.match(r"(?:https?|file)://", place):
+        place = Path(place).expanduser().absolute().as_uri()
+    url = f"{place}/{urllib.parse.quote(name)}"
     path = Path(project.scratch, name)
     deadline = time.monotonic() + TIME_LIMIT
     try:
@@ -129,18 +119,15 @@ def _check(wheel: Path, digest: str, project: Project, torch: Framework) -> None
     if actual.hexdigest() != digest:
         raise BuildError(f"its hash is not the one in {INDEX}")
     record = _record_in(wheel)
-    cuda = str(torch.cuda) if torch.cuda else None
-    if why := import_check.mismatch(vars(record), torch.version, cuda, torch.has_cxx11_abi):
+    if why := import_check.mismatch(record, torch):
         raise BuildError(why)
     if record.sources != project.sources_digest():
         raise BuildError("it was built from other sources or options")
     for extension in project.extensions:
         if extension.name not in record.targets:
             raise BuildError(f"it lacks {extension.name}")
-        has_own = getattr(extension, "archs", None) or any(
-            "code=" in flag or flag.startswith("-arch") for flag in all_flags(extension)
-        )
-        if any(str(each).endswith(CUDA_SUFFIXES) for each in extension.sources) and not has_own:
+        has_own = getattr(extension, "archs", None) or names_targets(all_flags(extension))
+        if uses_cuda(extension.sources) and not has_own:
             _check_targets(ArchList.parse(record.targets[extension.name]).archs, project, torch)
 
 
@@ -148,10 +135,8 @@ def _record_in(wheel: Path) -> BuildRecord:
     try:
         with zipfile.ZipFile(wheel) as archive:
             for member in archive.infolist():
-                if (
-                    member.filename.endswith(f".dist-info/{RECORD_FILE}")
-                    and member.file_size < INDEX_LIMIT
-                ):
+                is_record = member.filename.endswith(f".dist-info/{RECORD_FILE}")
+                if is_record and member.file_size < INDEX_LIMIT:
                     return BuildRecord.from_json(archive.read(member))
     except zipfile.BadZipFile as error:
         raise BuildError(f"it is not a wheel: {error}") from None
@@ -161,15 +146,10 @@ def _record_in(wheel: Path) -> BuildRecord:
 def _check_targets(built: tuple[Arch, ...], project: Project, torch: Framework) -> None:
     """It must serve every GPU that a build here would."""
     context = project.context
-    typed = (
-        ArchList.parse(context.users_list[0])
-        if context.users_list
-        else ArchList(keywords=("native",))
-    )
+    typed = ArchList.parse(context.users_list[0] if context.users_list else "native")
     if set(typed.keywords) - {"native"}:
         raise BuildError(f"only nvcc can tell what {typed.keywords[0]} stands for")
-    wanted = [*typed.archs, *(arch for family in typed.families for arch in family)]
-    missing = [arch for arch in wanted if arch.with_ptx() not in built and arch not in built]
+    missing = [arch for arch in typed.named if arch.with_ptx() not in built and arch not in built]
     if typed.keywords:
         gpus = [gpu.arch for gpu in context.gpus] or torch.archs
         missing += [gpu for gpu in gpus if not any(can_run(arch, gpu) for arch in built)]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
-import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from .._model.build_record import BuildRecord
 from .._model.errors import BuildError
 from .._model.plan import ExtensionPlan
 from .._setuptools.sdist_files import all_flags, project_files
-from . import commands, metadata, prebuilt
+from . import metadata
 from .extensions import make_extension
 
 
@@ -44,23 +43,14 @@ class Project:
     def extensions(self) -> list[Extension]:
         return list(self.distribution.ext_modules or ()) if self.distribution else []
 
-    @property
-    def uses_cuda(self) -> bool:
-        return any(map(metadata.uses_cuda, self.extensions))
-
-    def run(self, distribution: Any, run_commands: Callable[[], object]) -> None:
+    def attach(self, distribution: Any) -> None:
+        """Add the declared extensions and their metadata to what setuptools has read."""
         self.distribution = distribution
         self._add_extensions()
         self._add_metadata()
-        commands.install(self)
         if self.purpose in (Purpose.WHEEL, Purpose.EDITABLE) and self.no_torch:
             if any(metadata.uses_torch(each) and not each.optional for each in self.extensions):
                 raise self.no_torch
-        if self.purpose is Purpose.WHEEL and (wheel := prebuilt.find(self)):
-            folder = distribution.get_option_dict("bdist_wheel")["dist_dir"][1]
-            shutil.copyfile(wheel, os.path.join(folder, wheel.name))
-        else:
-            run_commands()
 
     def _add_extensions(self) -> None:
         context, settings = self.context, self.context.settings
@@ -105,8 +95,8 @@ class Project:
                 label = metadata.local_label(self.extensions, torch)
                 distribution.metadata.version = f"{version}{'.' if '+' in version else '+'}{label}"
         others = [each for each in distribution.install_requires or () if each != "torch"]
-        distribution.install_requires = [*others, requirement]
-        distribution.metadata.install_requires = [*others, requirement]
+        requirements = [*others, requirement]
+        distribution.install_requires = distribution.metadata.install_requires = requirements
 
     def record(self, built: Mapping[str, ExtensionPlan]) -> BuildRecord | None:
         torch = self.context.framework

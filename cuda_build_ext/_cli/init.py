@@ -18,6 +18,7 @@ from .. import _resources
 from .._console.reporter import write_message
 from .._model.errors import BuildError
 
+_TEMPLATES = Path(_resources.__file__).with_name("project")
 _FILES = {
     "pyproject.toml": "pyproject.toml.in",
     "@PACKAGE@/__init__.py": "package.py.in",
@@ -69,14 +70,7 @@ def run(arguments: argparse.Namespace) -> None:
         for path, template in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("x", encoding="utf-8") as file:
-                file.write(
-                    filled(
-                        Path(_resources.__file__)
-                        .with_name("project")
-                        .joinpath(template)
-                        .read_text()
-                    )
-                )
+                file.write(filled((_TEMPLATES / template).read_text()))
             print(path)
     except OSError as error:
         raise BuildError(f"the project can't be written: {error}") from None

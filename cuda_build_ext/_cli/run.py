@@ -20,7 +20,7 @@ from .._context import BuildContext, current_context
 from .._model.arch import ArchList, format_list
 from .._model.errors import BuildError
 from .._model.toolchain import Toolkit
-from .._probe.process import find_programs, search_path
+from .._probe.locations import find_programs, search_path
 
 _HOOK = Path(__file__).parents[1] / "_run" / "site"
 # The command may use another Python than ours, or an isolated environment.
@@ -49,9 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
     program = shutil.which(command[0], path=variables.get("PATH"))
     if program is None:  # with a shell's exit statuses
         exists = os.path.exists(command[0])
-        write_message(
-            f"error: {command[0]}: {'not a program' if exists else 'command not found'}\n"
-        )
+        why = "not a program" if exists else "command not found"
+        write_message(f"error: {command[0]}: {why}\n")
         return 126 if exists else 127
     torch = context.framework and context.framework.version
     variables[RUN_VARIABLE] = json.dumps(
@@ -75,12 +74,9 @@ def _variables(context: BuildContext, arch: str | None) -> dict[str, str]:
     if arch is not None:
         # Only a keyword needs a toolkit, and the command's Python may have another than ours.
         typed = ArchList.parse(arch)
-        is_spelled_out = not (typed.keywords or typed.families)
-        archs = (
-            typed.archs
-            if is_spelled_out
-            else context.target_chooser.from_list(arch, "--arch").archs
-        )
+        archs = typed.archs
+        if typed.keywords or typed.families:
+            archs = context.target_chooser.from_list(arch, "--arch").archs
         for name in ("CUDA_BUILD_EXT_FORCE_ARCHS", "TORCH_CUDA_ARCH_LIST"):
             variables[name] = format_list(archs)
     torch = context.framework
@@ -88,7 +84,7 @@ def _variables(context: BuildContext, arch: str | None) -> dict[str, str]:
         if not torch.is_rocm:
             context.reporter.warn(f"{torch} is a CPU-only build, so no CUDA code can be built")
         return variables
-    toolkit = context.chosen_toolkit
+    toolkit = context.toolkit_chooser.choose()
     if not isinstance(toolkit, Toolkit):
         context.reporter.warn(
             "no working nvcc was found; cuda-build-ext doctor says how to get one"

@@ -13,8 +13,8 @@ from .._model.errors import BuildError
 from .._model.nvcc_args import last_value, parse_nvcc_args
 from .._model.toolchain import Unusable
 from .._probe import nvcc
+from .._probe.locations import NVCC
 from .._probe.process import run_capture
-from .._probe.torch_install import missing_torch
 from .._select.toolkit import check_match, install_command, no_toolkit, require_cuda
 from .._steps.compile import THREADS_SINCE
 from .helpers import cuda_home, parse_nvcc_version
@@ -34,14 +34,11 @@ def get_cuda_bare_metal_version(cuda_dir: str | os.PathLike[str] | None) -> tupl
 def check_cuda_torch_binary_vs_bare_metal(cuda_dir: str | os.PathLike[str] | None) -> None:
     """Raise if this toolkit and torch differ in major. A minor gap warns, unless `strict`."""
     context = current_context(quiet=True)
-    if context.framework is None:
-        raise missing_torch()
-    wanted = require_cuda(context.framework)
+    fix = install_command(require_cuda(context.torch))
     toolkit = nvcc.describe(_nvcc_in(cuda_dir), "cuda_dir", context.environment)
     if isinstance(toolkit, Unusable):
-        raise BuildError(f"{toolkit.path}: {toolkit.why}", fix=install_command(wanted))
-    fix = install_command(wanted)
-    check_match(toolkit, context.framework, fix, context.reporter, strict=context.settings.strict)
+        raise BuildError(f"{toolkit.path}: {toolkit.why}", fix=fix)
+    check_match(toolkit, context.torch, fix, context.reporter, strict=context.settings.strict)
 
 
 def raise_if_cuda_home_none(name: str) -> None:
@@ -66,9 +63,7 @@ def append_nvcc_threads(args: Iterable[str]) -> list[str]:
 
 def get_last_arch_torch() -> str:
     """The newest target that torch was built for, such as `"sm_120"`."""
-    torch = current_context(quiet=True).framework
-    if torch is None:
-        raise missing_torch()
+    torch = current_context(quiet=True).torch
     require_cuda(torch)
     if not torch.archs:
         raise BuildError(f"{torch} doesn't say which targets it was built for")
@@ -78,4 +73,4 @@ def get_last_arch_torch() -> str:
 def _nvcc_in(cuda_dir: str | os.PathLike[str] | None) -> str:
     if cuda_dir is None:  # what passing CUDA_HOME gives on a machine with no toolkit
         raise_if_cuda_home_none("this project")
-    return os.path.join(cuda_dir or cuda_home() or "", "bin", nvcc.NVCC)
+    return os.path.join(cuda_dir or cuda_home() or "", "bin", NVCC)

@@ -11,7 +11,6 @@ from .._model.arch import Arch, ArchList, canonical, to_gencode
 from .._model.errors import BuildError
 from .._model.toolchain import Toolkit
 from .._probe.nvcc import parse_release
-from .._probe.torch_install import missing_torch
 
 
 def find_toolkit() -> Toolkit:
@@ -29,7 +28,7 @@ def parse_arch_list(text: str) -> list[Arch]:
     typed = ArchList.parse(text)
     if typed.keywords:
         return list(current_context(quiet=True).target_chooser.from_list(text, "the list").archs)
-    return list(canonical([*typed.archs, *(arch for family in typed.families for arch in family)]))
+    return list(canonical(typed.named))
 
 
 def default_arch_list() -> list[Arch]:
@@ -41,19 +40,17 @@ def gencode_flags(archs: str | Iterable[Arch | str] | None = None) -> list[str]:
     """nvcc's flags for these targets, or for the default ones."""
     if archs is None:
         return to_gencode(default_arch_list())
-    return to_gencode(
-        parse_arch_list(archs if isinstance(archs, str) else ";".join(map(str, archs)))
-    )
+    text = archs if isinstance(archs, str) else ";".join(map(str, archs))
+    return to_gencode(parse_arch_list(text))
 
 
 def cuda_home() -> str | None:
     """The closest toolkit's folder, fitting or not. As in torch, None for a CPU-only torch."""
     context = current_context(quiet=True)
-    framework = context.framework
-    if framework is not None and framework.cuda is None:
+    if context.framework and context.framework.cuda is None:
         return None
     try:
-        toolkit = context.chosen_toolkit
+        toolkit = context.toolkit_chooser.choose()
     except BuildError as error:
         context.reporter.warn(str(error))
         return None
@@ -76,24 +73,16 @@ def library_paths(
 
 def _paths(kind: str, device_type: str | bool, with_torch: bool) -> list[str]:
     context = current_context(quiet=True)
-    torch = context.framework
-    if torch is None:
-        raise missing_torch()
+    torch = context.torch
     is_cuda = device_type in ("cuda", True)  # older releases of torch took a bool here
     if device_type == "xpu" or (is_cuda and torch.is_rocm):
         from torch.utils import cpp_extension
 
         return list(getattr(cpp_extension, f"{kind}_paths")(device_type))
-    toolkit = context.toolkit if is_cuda else None
-    if kind == "include":
-        own = torch.include_dirs
-        cuda = toolkit and (
-            *toolkit.include_dirs,
-            *toolkit.system_include_dirs,
-            *torch.cuda_include_dirs,
-        )
-    else:
-        own = torch.library_dirs
-        cuda = toolkit and (*toolkit.library_dirs, *torch.cuda_library_dirs)
-    folders = (*(own if with_torch else ()), *(cuda or ()))
+    folders = list(getattr(torch, f"{kind}_dirs")) if with_torch else []
+    if is_cuda and kind == "include":
+        toolkit = context.toolkit
+        folders += [*toolkit.include_dirs, *toolkit.system_include_dirs, *torch.cuda_include_dirs]
+    elif is_cuda:
+        folders += [*context.toolkit.library_dirs, *torch.cuda_library_dirs]
     return [each for each in dict.fromkeys(folders) if each != "/usr/include"]

@@ -12,7 +12,7 @@ from .._model.arch import canonical
 from .._model.errors import BuildError
 from .._model.nvcc_args import Option, last_value, nvcc_would_mangle, parse_nvcc_args, to_arguments
 from .._model.plan import CompileCommand, ExtensionPlan, LinkCommand
-from .._model.spec import CUDA_SUFFIXES, ExtensionSpec
+from .._model.spec import ExtensionSpec, is_cuda_source
 from .._model.toolchain import Compiler, Framework, Toolkit
 from .._select.compiler import user_nvcc_options
 from .._select.targets import TARGET_OPTIONS, Targets
@@ -66,7 +66,7 @@ class Planner:
         return tuple(dict.fromkeys(local_path(path, self.root) for path in paths))
 
     def _compile(self, source: str, as_given: str) -> CompileCommand:
-        if source.endswith(CUDA_SUFFIXES):
+        if is_cuda_source(source):
             return self._compile_cuda(source, self.choices.targets[as_given])
         spec = self.spec
         compiler, flags, user_flags = self.choices.cxx, list(spec.cxx_flags), "CXXFLAGS"
@@ -80,16 +80,11 @@ class Planner:
             *self.environment.words(user_flags),
             *spec.macros,
             *self._include_flags(),
-            *self._system_include_flags(),
             *flags,
             *self._late_macros(),
         ]
-        return CompileCommand(
-            source,
-            tuple(local_flags(flags, self.root)),
-            compiler,
-            depends=self._local(spec.depends),
-        )
+        local = tuple(local_flags(flags, self.root))
+        return CompileCommand(source, local, compiler, depends=self._local(spec.depends))
 
     def _compile_cuda(self, source: str, targets: Targets) -> CompileCommand:
         assert self.choices.host
@@ -99,7 +94,7 @@ class Planner:
         verbatim = [f"{each.name}{each.value}" for each in shell_bait]
         macros = [each for each in self.spec.macros if not _is_mangled_macro(each)]
         verbatim += [each for each in self.spec.macros if each not in macros]
-        includes = [*self._include_flags(), *self._system_include_flags()]
+        includes = self._include_flags()
         if any(map(nvcc_would_mangle, includes)):
             verbatim, includes = verbatim + includes, []
         flags = self._nvcc_flags(
@@ -138,44 +133,33 @@ class Planner:
         return (*to_arguments(kept), "-ccbin", self.choices.host.path)
 
     def _with_standard(self, flags: list[str]) -> list[str]:
-        if self.framework is None:
-            return flags
-        return with_standard(flags, self.framework.cxx_standard, str(self.framework), self.reporter)
+        return with_standard(flags, self.framework, self.reporter) if self.framework else flags
 
     def _late_macros(self) -> tuple[str, ...]:
         return (*self.spec.late_macros, *(self.framework.defines if self.framework else ()))
 
     def _include_flags(self) -> list[str]:
-        folders = list(self.spec.include_dirs)
-        folders += self.framework.include_dirs if self.framework else ()
+        framework, system = self.framework, []
+        folders = [*self.spec.include_dirs, *(framework.include_dirs if framework else ())]
         if toolkit := self.choices.toolkit:
             folders += [each for each in toolkit.include_dirs if each not in _DEFAULT_INCLUDE_DIRS]
             folders += self._from_variables("include")
-        return [f"-I{folder}" for folder in self._local(folders)]
+            more = toolkit.system_include_dirs + (framework.cuda_include_dirs if framework else ())
+            system = [each for each in more if each not in toolkit.include_dirs]
+        flags = [f"-I{folder}" for folder in self._local(folders)]
+        return flags + [flag for folder in self._local(system) for flag in ("-isystem", folder)]
 
-    def _system_include_flags(self) -> list[str]:
-        if self.choices.toolkit is None:
-            return []
-        folders = list(self.choices.toolkit.system_include_dirs)
-        folders += self.framework.cuda_include_dirs if self.framework else ()
-        folders = [each for each in folders if each not in self.choices.toolkit.include_dirs]
-        return [word for folder in self._local(folders) for word in ("-isystem", folder)]
-
-    def _from_variables(self, subfolder: str) -> list[str]:
+    def _from_variables(self, *subfolders: str) -> list[str]:
         cudnn = self.environment.get("CUDNN_HOME") or self.environment.get("CUDNN_PATH")
-        extra = self.environment.get("CUDA_INC_PATH") if subfolder == "include" else None
-        folders = [extra, cudnn and f"{cudnn}/{subfolder}"]
+        extra = self.environment.get("CUDA_INC_PATH") if "include" in subfolders else None
+        folders = [extra, *(f"{cudnn}/{name}" for name in subfolders if cudnn)]
         return [each for each in folders if each and each not in _DEFAULT_INCLUDE_DIRS]
 
     def _library_flags(self) -> list[str]:
         folders = list(self.spec.library_dirs)
         folders += self.framework.library_dirs if self.framework else ()
         if toolkit := self.choices.toolkit:
-            folders += [
-                *toolkit.library_dirs,
-                *self._from_variables("lib64"),
-                *self._from_variables("lib"),
-            ]
+            folders += [*toolkit.library_dirs, *self._from_variables("lib64", "lib")]
             folders += self.framework.cuda_library_dirs if self.framework else ()
         return [f"-L{folder}" for folder in self._local(folders)]
 
@@ -199,7 +183,7 @@ class Planner:
             trailing_flags=(
                 *self._local(spec.extra_objects),
                 *self._library_flags(),
-                *local_flags((versioned.get(flag, flag) for flag in trailing), self.root),
+                *local_flags([versioned.get(flag, flag) for flag in trailing], self.root),
             ),
             device_link_flags=device_link,
         )

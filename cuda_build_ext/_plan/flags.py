@@ -4,36 +4,45 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 from .._console.reporter import Reporter
+from .._model.gcc_args import Trait, parse_gcc_args
 from .._model.nvcc_args import nvcc_would_mangle, parse_nvcc_args, to_arguments
 from .._model.plan import CompileCommand
+from .._model.toolchain import Framework
 
 _STANDARD = re.compile(r"(?:^|(?<=[=, ]))(c|gnu)\+\+(\d[\da-z])(?=$|[, ])")
 _DRAFT_NAMES = {"0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "2c": 26, "98": -2}
-_PATH_FLAGS = ("-I", "-L", "-isystem", "-iquote", "-include", "-idirafter")
+_NAMES_STANDARD = re.compile(r"(?:^|[=, ])--?std[= ]")
 
 
-def with_standard(flags: Iterable[str], needed: int, who: str, reporter: Reporter) -> list[str]:
-    """Raise each `-std` to C++`needed`, and add one if there is none."""
+def with_standard(flags: Iterable[str], framework: Framework, reporter: Reporter) -> list[str]:
+    """Raise each `-std` to the C++ standard that the framework needs, or add one."""
+    needed = framework.cxx_standard
 
     def raised(found: re.Match[str]) -> str:
         year = int(found[2]) if found[2].isdigit() else needed
         if _DRAFT_NAMES.get(found[2], year) >= needed:
             return found[0]
-        reporter.notice(f"raising -std={found[0]} to {found[1]}++{needed}, which {who} needs")
-        return f"{found[1]}++{needed}"
+        newer = f"{found[1]}++{needed}"
+        reporter.notice(f"raising -std={found[0]} to {newer}, which {framework} needs")
+        return newer
 
     result: list[str] = []
-    for flag in flags:
-        is_standard = result[-1:] in (["-std"], ["--std"]) or re.search(
-            r"(?:^|[=, ])--?std[= ]", flag
-        )
+    for flag in flags:  # -std may also be inside another flag, as in -Xcompiler=-O2,-std=c++14
+        is_standard = result[-1:] in (["-std"], ["--std"]) or _NAMES_STANDARD.search(flag)
         result.append(_STANDARD.sub(raised, flag) if is_standard else flag)
     if not any(re.match(r"--?std\b(?!lib)", flag) for flag in result):
         result.append(f"-std=c++{needed}")
     return result
+
+
+def defined_macros(flags: Iterable[str]) -> dict[str, str]:
+    """The value that `-D` last gives to each macro. Empty for one that is only defined."""
+    defines = (option.value for option in parse_gcc_args(flags) if option.name == "-D")
+    return dict(define.partition("=")[::2] for define in defines)
 
 
 def local_path(path: str, root: str) -> str:
@@ -44,16 +53,15 @@ def local_path(path: str, root: str) -> str:
     return os.path.join(os.curdir, path) if path.startswith(("-", "@")) else path
 
 
-def local_flags(flags: Iterable[str], root: str) -> list[str]:
-    result: list[str] = []
-    for flag in flags:
-        joined = next((name for name in _PATH_FLAGS if flag.startswith(name + os.sep)), None)
-        if joined:
-            flag = joined + local_path(flag[len(joined) :], root)
-        elif result and result[-1] in _PATH_FLAGS:
-            flag = local_path(flag, root)
-        result.append(flag)
-    return result
+def local_flags(flags: Sequence[str], root: str) -> list[str]:
+    """Apply `local_path` to the folders and headers that these flags name."""
+    local = {}  # an option's arguments, and what the last of them becomes
+    for option in parse_gcc_args(flags):
+        if option.name == "-L" or option.traits & (Trait.SEARCH_PATH | Trait.FORCED_INCLUDE):
+            if os.path.isabs(option.value) or len(option.words) == 2:
+                name = option.words[-1].removesuffix(option.value)
+                local[option.words] = name + local_path(option.value, root)
+    return [local.get(pair) or local.get(pair[1:], pair[1]) for pair in pairwise(["", *flags])]
 
 
 def flags_without_threads(compile: CompileCommand) -> tuple[str, ...]:

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from .._config.environment import Environment
 from .._model.release import Release
 from .._model.toolchain import Compiler, Toolkit, Unusable
-from .process import find_programs, is_compiler_cache, run_capture, search_path
+from .locations import find_programs, is_compiler_cache, search_path
+from .process import run_capture
 
 _VERSION_MACROS = {
     "clang": ("__clang_major__", "__clang_minor__"),
@@ -27,11 +28,9 @@ def describe(
     words = list(command)
     while len(words) > 1 and is_compiler_cache(words[0]):
         del words[0]
-    name = (
-        os.path.join(words[0], "g++")
-        if os.path.isdir(words[0]) and os.sep in words[0]
-        else words[0]
-    )
+    name = words[0]
+    if os.sep in name and os.path.isdir(name):  # -ccbin may name the compiler's folder
+        name = os.path.join(name, "g++")
     programs = find_programs(name, environment)
     if not programs and is_compiler_cache(name):
         programs = find_programs(os.path.basename(name), environment)
@@ -87,9 +86,7 @@ def _number_in_name(path: str) -> int:
 
 def _include_dirs(text: str) -> tuple[str, ...]:
     """Folders that don't exist yet count: a header could appear there."""
-    listed = re.search(
-        r'#include "\.\.\." search starts here:\n(.*?)End of search', text, re.DOTALL
-    )
+    listed = re.search(r'(?s)#include "\.\.\." search starts here:\n(.*?)End of search', text)
     found = re.findall(r"^ (.+)$", listed[1], re.MULTILINE) if listed else []
     found += re.findall(r'^ignoring nonexistent directory "(.*)"$', text, re.MULTILINE)
     return tuple(found)

@@ -14,7 +14,8 @@ from .._config.environment import Environment
 from .._model.errors import SettingError
 from .._model.release import Release
 from .._model.toolchain import Launcher, Unusable
-from .process import run_capture, search_path
+from .locations import search_path
+from .process import run_capture
 
 _FAULTS = ("dist_errors", "cache_timeouts", "cache_read_errors", "cache_write_errors")
 
@@ -22,9 +23,8 @@ _FAULTS = ("dist_errors", "cache_timeouts", "cache_read_errors", "cache_write_er
 def describe(setting: str, timeout: float, environment: Environment) -> Launcher | Unusable:
     """Starts sccache's local server, if that isn't running."""
     command = _command(setting, environment)
-    named = re.match(
-        r"(s?ccache) (?:version )?(\d+)\.(\d+)", _ask(command, "--version", timeout, environment)
-    )
+    version = _ask(command, "--version", timeout, environment)
+    named = re.match(r"(s?ccache) (?:version )?(\d+)\.(\d+)", version)
     if named is None:
         return Launcher(command, "other", Release(0), timeout)
     release = Release(int(named[2]), int(named[3]))
@@ -33,9 +33,8 @@ def describe(setting: str, timeout: float, environment: Environment) -> Launcher
     status = _ask(command, "--dist-status", timeout, environment)
     if not isinstance(_parsed(status), dict):
         lines = [line.strip() for line in status.splitlines() if line.strip()] or ["no answer"]
-        return Unusable(
-            command[0], "launcher", next((s for s in lines if "error" in s), lines[-1])[:200]
-        )
+        why = next((line for line in lines if "error" in line), lines[-1])
+        return Unusable(command[0], "launcher", why[:200])
     return Launcher(command, "sccache", release, timeout, _cpus(status))
 
 

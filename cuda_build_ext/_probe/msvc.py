@@ -8,7 +8,8 @@ import re
 
 from .._config.environment import Environment
 from .._model.errors import BuildError
-from .process import find_programs, run_capture
+from .locations import find_programs
+from .process import run_capture
 
 _TOOLS = "VC/Tools/MSVC/*/bin/Hostx64/x64/cl.exe"
 _COMPONENT = "Microsoft.VisualStudio.Component.VC.Tools.x86.x64"
@@ -33,9 +34,8 @@ def find_cl(environment: Environment) -> str:
     patterns = []
     for base in bases:
         query = ["-products", "*", "-requires", _COMPONENT, "-property", "installationPath"]
-        answer = run_capture(
-            [os.path.join(base, "Installer", "vswhere.exe"), "-utf8", *query], environment
-        )
+        vswhere = os.path.join(base, "Installer", "vswhere.exe")
+        answer = run_capture([vswhere, "-utf8", *query], environment)
         patterns += [glob.escape(line) for line in answer.text.splitlines() if answer.ok and line]
     patterns += [f"{glob.escape(base)}/*/*" for base in bases]
     for pattern in patterns:

@@ -14,9 +14,8 @@ from .._model.arch import Arch
 from .._model.errors import BuildError
 from .._model.release import Release
 from .._model.toolchain import Toolkit, Unusable
-from .process import run_capture
+from .process import read_text, run_capture
 
-NVCC = "nvcc.exe" if sys.platform == "win32" else "nvcc"
 _RELEASE = re.compile(r"\brelease (\d{1,3})\.(\d{1,3}),")
 _HOST_LIMITS = {
     "gcc": (r"#\s*if __GNUC__ > (\d+)", 0),
@@ -43,11 +42,11 @@ def describe(path: str, origin: str, environment: Environment) -> Toolkit | Unus
     profile = dict(re.findall(r"^#\$ (\w+)=(.*?)\s*$", dry_run, re.MULTILINE))
     here = os.path.realpath(profile.get("_HERE_") or os.path.dirname(nvcc))
     root = os.path.dirname(here)
-    include_dirs = _existing([*_folders(profile.get("INCLUDES", ""), "-I"), f"{root}/include"])
-    include_dirs = _with_file(include_dirs, "cuda_runtime.h")[:1] or _with_file(
-        ["/usr/include"] if nvcc.startswith(("/usr/bin/", "/usr/lib/")) else [], "cuda_runtime.h"
-    )
-    if not include_dirs:
+    candidates = _existing([*_folders(profile.get("INCLUDES", ""), "-I"), f"{root}/include"])
+    if nvcc.startswith(("/usr/bin/", "/usr/lib/")):  # Debian's package has its headers here
+        candidates += ("/usr/include",)
+    include_dir = next((d for d in candidates if os.path.isfile(f"{d}/cuda_runtime.h")), None)
+    if include_dir is None:
         return Unusable(path, origin, "its cuda_runtime.h is missing")
     math_libs = _math_libs(root)
     system_dirs = _folders(profile.get("SYSTEM_INCLUDES", ""), "")
@@ -59,12 +58,12 @@ def describe(path: str, origin: str, environment: Environment) -> Toolkit | Unus
         release=parse_release(version.text),
         origin=origin,
         archs=_archs(nvcc, environment),
-        include_dirs=include_dirs,
+        include_dirs=(include_dir,),
         system_include_dirs=_existing(
-            [*system_dirs, f"{include_dirs[0]}/cccl", *(f"{base}/include" for base in math_libs)]
+            [*system_dirs, f"{include_dir}/cccl", *(f"{base}/include" for base in math_libs)]
         ),
         library_dirs=tuple(sorted(_existing(library_dirs), key=lambda each: "stubs" in each)),
-        newest_host=_host_limits(Path(include_dirs[0], "crt", "host_config.h")),
+        newest_host=_host_limits(Path(include_dir, "crt", "host_config.h")),
         programs=_programs(nvcc, here, profile),
     )
 
@@ -82,10 +81,6 @@ def _existing(folders: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(each for each in found if os.path.isdir(each)))
 
 
-def _with_file(folders: Iterable[str], name: str) -> tuple[str, ...]:
-    return tuple(each for each in folders if os.path.isfile(os.path.join(each, name)))
-
-
 def _math_libs(root: str) -> list[str]:
     """NVHPC keeps `math_libs/X.Y` beside `cuda/X.Y`."""
     parent, release = os.path.split(root)
@@ -95,19 +90,15 @@ def _math_libs(root: str) -> list[str]:
 
 def _archs(nvcc: str, environment: Environment) -> frozenset[Arch]:
     # --list-gpu-code leaves out the `a` and `f` targets, and is missing before CUDA 11.1.
-    listed = re.findall(
-        r"\bsm_(\d{2,3})\b", run_capture([nvcc, "--list-gpu-code"], environment).text
-    )
+    listing = run_capture([nvcc, "--list-gpu-code"], environment).text
+    listed = re.findall(r"\bsm_(\d{2,3})\b", listing)
     in_help = re.findall(r"'sm_(\d{2,3}[af]?)'", run_capture([nvcc, "--help"], environment).text)
     variants = [number for number in in_help if not listed or number.rstrip("af") in listed]
     return frozenset(map(Arch.from_number, listed + variants))
 
 
 def _host_limits(header: Path) -> dict[str, int]:
-    try:
-        text = header.read_text(errors="replace")
-    except OSError:
-        return {}
+    text = read_text(header)
     return {
         family: int(found[1]) + offset
         for family, (pattern, offset) in _HOST_LIMITS.items()

@@ -1,15 +1,13 @@
-"""Ask a program a question."""
+"""Run an executable or read a file, where a failure is a fact and not an error."""
 
 from __future__ import annotations
 
-import os
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from .._config.environment import Environment
-
-_COMPILER_CACHES = ("ccache", "sccache", "distcc", "icecc")
 
 
 @dataclass(frozen=True)
@@ -43,22 +41,9 @@ def run_capture(
     return CapturedOutput(done.returncode == 0, done.stdout.decode("utf-8", "surrogateescape"))
 
 
-def is_compiler_cache(path: str) -> bool:
-    return os.path.basename(os.path.realpath(path)) in _COMPILER_CACHES
-
-
-def search_path(environment: Environment) -> list[str]:
-    return [each for each in (environment.get("PATH") or os.defpath).split(os.pathsep) if each]
-
-
-def find_programs(name: str, environment: Environment) -> list[str]:
-    """Every program of this name on PATH, less the links by which a compiler cache poses as it."""
-    if os.path.dirname(name):
-        candidates = [name]
-    else:
-        candidates = [os.path.join(folder, name) for folder in search_path(environment)]
-    return [
-        os.path.abspath(path)
-        for path in candidates
-        if os.path.isfile(path) and os.access(path, os.X_OK) and not is_compiler_cache(path)
-    ]
+def read_text(path: Path) -> str:
+    """Return a file's text, or an empty string if it can't be read."""
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""

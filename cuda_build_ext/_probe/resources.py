@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from .._model.toolchain import Resources
+from .process import read_text
 
 
 def available(system_root: Path = Path("/")) -> Resources:
@@ -25,7 +26,7 @@ def available(system_root: Path = Path("/")) -> Resources:
 
 def cpu_identity() -> str:
     """What `-march=native` depends on."""
-    first_cpu = _read(Path("/proc/cpuinfo")).split("\n\n")[0]
+    first_cpu = read_text(Path("/proc/cpuinfo")).split("\n\n")[0]
     stable = r"^(?:vendor_id|cpu family|model|cache size|flags|Features|CPU \w+).*$"
     return "\n".join(re.findall(stable, first_cpu, re.MULTILINE)) or os.uname().nodename
 
@@ -33,7 +34,7 @@ def cpu_identity() -> str:
 def _cgroup_folders(system_root: Path) -> Iterator[Path]:
     """Our own cgroups and their ancestors: a limit on any of them binds us."""
     mount = system_root / "sys/fs/cgroup"
-    for line in _read(system_root / "proc/self/cgroup").splitlines():
+    for line in read_text(system_root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or {"cpu", "memory"} & set(controllers.split(",")):
             own = Path(path.lstrip("/"))
@@ -42,8 +43,8 @@ def _cgroup_folders(system_root: Path) -> Iterator[Path]:
 
 
 def _cpu_limit(folder: Path) -> int | None:
-    words = _read(folder / "cpu.max").split() or [
-        _read(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+    words = read_text(folder / "cpu.max").split() or [
+        read_text(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
     ]
     if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
         return math.ceil(int(words[0]) / int(words[1]))
@@ -52,21 +53,16 @@ def _cpu_limit(folder: Path) -> int | None:
 
 def _memory_room(folder: Path) -> int | None:
     names = ("memory.max", "memory.high", "memory.limit_in_bytes")
-    limits = [int(text) for name in names if (text := _read(folder / name).strip()).isdigit()]
+    limits = [int(text) for name in names if (text := read_text(folder / name).strip()).isdigit()]
     if not limits:
         return None
-    used = (_read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")).strip()
-    statistics = dict(re.findall(r"^(\w+) (\d+)$", _read(folder / "memory.stat"), re.MULTILINE))
+    used = (
+        read_text(folder / "memory.current") or read_text(folder / "memory.usage_in_bytes")
+    ).strip()
+    statistics = dict(re.findall(r"^(\w+) (\d+)$", read_text(folder / "memory.stat"), re.MULTILINE))
     # The page cache is counted as used, and is given up on demand.
     cached = sum(
         int(statistics.get(f"total_{name}", statistics.get(name, 0)))
         for name in ("active_file", "inactive_file")
     )
     return max(0, min(limits) - max(0, int(used or 0) - cached))
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""

@@ -15,15 +15,16 @@ from pathlib import Path
 import psutil
 
 from .._config.environment import Environment
+from .._model.build_isolation import is_isolated
 from .._model.errors import BuildError
-from .process import find_programs, run_capture
+from .locations import find_programs
+from .process import read_text, run_capture
 
 _QUERY = """
 import importlib.util, json, sys, sysconfig
 spec = importlib.util.find_spec("torch")
 print(json.dumps([spec and spec.origin, sysconfig.get_config_var("SOABI")]))
 """
-_THROWAWAY = re.compile(r"(?:pip-)?build-env-.*|builds-v\d+")
 # What pip sets to hide the environment from the build.
 _ISOLATING = ("PYTHONPATH", "PYTHONNOUSERSITE")
 # With these, uv installs somewhere other than the active environment.
@@ -38,9 +39,8 @@ class TargetPython:
 
 def named_target(path: str, environment: Environment) -> TargetPython:
     path = os.path.expanduser(path)
-    found = find_programs(
-        os.path.join(path, "bin/python") if os.path.isdir(path) else path, environment
-    )
+    python = os.path.join(path, "bin/python") if os.path.isdir(path) else path
+    found = find_programs(python, environment)
     if not found:
         raise BuildError(
             f"torch-python: {path} is not a Python or an environment's folder",
@@ -51,12 +51,11 @@ def named_target(path: str, environment: Environment) -> TargetPython:
 
 def installers_target(environment: Environment) -> TargetPython | None:
     """None where it can't be known."""
-    if not any(_THROWAWAY.fullmatch(part) for part in Path(sys.prefix).parts[-3:]):
+    if not is_isolated(Path(sys.prefix).parts[-3:]):
         return TargetPython(sys.executable, "the Python that runs the installer")
-    with contextlib.suppress(OSError):
-        config = Path(sys.prefix, "pyvenv.cfg").read_text(encoding="utf-8")
-        if made_by := re.search(r"^command = (.+?) -m venv ", config, re.MULTILINE):
-            return TargetPython(made_by[1], "the Python that made the build environment")
+    config = read_text(Path(sys.prefix, "pyvenv.cfg"))
+    if made_by := re.search(r"^command = (.+?) -m venv ", config, re.MULTILINE):
+        return TargetPython(made_by[1], "the Python that made the build environment")
     with contextlib.suppress(psutil.Error, BuildError):
         installer = psutil.Process().parent()
         if installer is not None:
@@ -81,9 +80,8 @@ def _target_of(installer: psutil.Process) -> TargetPython | None:
     if chosen is None:
         return None
     path = os.path.join(installer.cwd(), chosen) if os.sep in chosen else chosen
-    return TargetPython(
-        named_target(path, Environment(variables)).python, f"named to {installer.name()}"
-    )
+    python = named_target(path, Environment(variables)).python
+    return TargetPython(python, f"named to {installer.name()}")
 
 
 def torch_of(target: TargetPython, environment: Environment) -> Path | None:

@@ -2,35 +2,23 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import re
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from .._config.environment import Environment
 from .._console.reporter import Reporter
 from .._model.errors import SettingError
 from .._model.toolchain import Framework, Toolkit, Unusable
-from .nvcc import NVCC, describe
-from .process import find_programs
-
-SYSTEM_LAYOUTS = (
-    ("/usr/local/cuda/bin", "/usr/local"),
-    ("/usr/local/cuda-*/bin", "/usr/local"),
-    ("/opt/cuda*/bin", "/opt"),
-    ("/usr/lib/nvidia-cuda-toolkit/bin", "Debian's package"),
-    ("/opt/nvidia/hpc_sdk/*/*/cuda/*/bin", "NVHPC"),
-    ("C:/Program Files/NVIDIA GPU Computing Toolkit/CUDA/v*/bin", "Program Files"),
-)
+from .locations import NVCC, find_programs, nvcc_candidates
+from .nvcc import describe
 
 
 def chosen_by_user(environment: Environment, reporter: Reporter) -> Toolkit | Unusable | None:
     for variable in ("CUDACXX", "CUDA_HOME", "CUDA_PATH"):
         if value := environment.get(variable):
-            return describe(
-                _nvcc_named_by(variable, value, environment, reporter), variable, environment
-            )
+            path = _nvcc_named_by(variable, value, environment, reporter)
+            return describe(path, variable, environment)
     return None
 
 
@@ -40,7 +28,9 @@ def installed(
     """Each toolkit once, the most expected first."""
     seen: set[str] = set()
     found = []
-    for path, origin in _candidates(environment, framework, in_system):
+    for path, origin in nvcc_candidates(
+        environment, framework.root if framework else None, in_system
+    ):
         if os.path.isfile(path) and (real := os.path.realpath(path)) not in seen:
             seen.add(real)
             found.append(toolkit := describe(path, origin, environment))
@@ -58,22 +48,6 @@ def versioned_libraries(folders: Iterable[str]) -> dict[str, str]:
         if versioned and f"lib{versioned[1]}.so" not in files:
             found.setdefault(versioned[1], name)
     return found
-
-
-def _candidates(
-    environment: Environment, framework: Framework | None, in_system: bool
-) -> Iterator[tuple[str, str]]:
-    for path in find_programs(NVCC, environment):
-        yield path, "PATH"
-    for site in [*sys.path, *([os.path.dirname(framework.root)] if framework else [])]:
-        for path in sorted(glob.glob(f"{glob.escape(site or '.')}/nvidia/cu*/bin/{NVCC}")):
-            yield os.path.abspath(path), "NVIDIA's wheels"
-    for prefix in filter(None, (environment.get("CONDA_PREFIX"), sys.prefix)):
-        for folder in ("bin", "Library/bin"):
-            yield os.path.join(prefix, folder, NVCC), "the conda environment"
-    for pattern, origin in SYSTEM_LAYOUTS if in_system else ():
-        for folder in sorted(glob.glob(pattern)):
-            yield os.path.join(folder, NVCC), origin
 
 
 def _nvcc_named_by(variable: str, value: str, environment: Environment, reporter: Reporter) -> str:

@@ -16,7 +16,7 @@ from .._model.arch import Arch, canonical
 from .._model.errors import BuildError
 from .._model.release import Release
 from .._model.toolchain import Framework
-from .process import run_capture
+from .process import read_text, run_capture
 
 USUAL_NVCC_FLAGS = (
     "-D__CUDA_NO_HALF_OPERATORS__",
@@ -46,14 +46,6 @@ def torch_folder() -> Path | None:
     return folder if folder and (folder / "version.py").is_file() else None
 
 
-def missing_torch() -> BuildError:
-    return BuildError(
-        f"torch is not installed for {sys.executable}",
-        "pip hides it from a build, unless build isolation is off",
-        fix="pip install torch; then use --no-build-isolation, or cuda_build_ext.backend",
-    )
-
-
 def nvcc_flags() -> tuple[str, ...]:
     """Some projects edit torch's own list, to get the operators of `half` back."""
     builder = sys.modules.get("torch.utils.cpp_extension")
@@ -64,13 +56,14 @@ def include_dirs(folder: Path) -> tuple[str, ...]:
     return str(folder / "include"), str(folder / "include/torch/csrc/api/include")
 
 
-def read(folder: Path, environment: Environment, memory: str | None = None) -> Framework:
-    """`memory` is a folder in which to remember what only a running torch can tell."""
-    about = dict(re.findall(r"^(\w+)[^=\n]*= ['\"](.*)['\"]", _text(folder / "version.py"), re.M))
+def read(folder: Path, environment: Environment, cache_folder: str | None = None) -> Framework:
+    """`cache_folder` is a folder in which to remember what only a running torch can tell."""
+    version_file = read_text(folder / "version.py")
+    about = dict(re.findall(r"^(\w+)[^=\n]*= ['\"](.*)['\"]", version_file, re.M))
     if "__version__" not in about:
         raise BuildError(f"{folder / 'version.py'} names no version", fix="reinstall torch")
     cuda = Release.parse(about["cuda"]) if about.get("cuda") else None
-    builder = _text(folder / "utils/cpp_extension.py")
+    builder = read_text(folder / "utils/cpp_extension.py")
     oldest_python = re.search(r'^min_supported_cpython = "(\w+)"', builder, re.MULTILINE)
     wheels = _nvidia_wheels(folder, cuda)
     return Framework(
@@ -81,13 +74,11 @@ def read(folder: Path, environment: Environment, memory: str | None = None) -> F
         cxx_standard=_cxx_standard(folder, builder),
         include_dirs=include_dirs(folder),
         library_dirs=(str(folder / "lib"),),
-        defines=_abi_defines(folder, builder, environment, memory),
+        defines=_abi_defines(folder, builder, environment, cache_folder),
         nvcc_flags=nvcc_flags(),
         archs=_built_for(folder),
-        cuda_include_dirs=tuple(
-            str(each / "include") for each in wheels if (each / "include").is_dir()
-        ),
-        cuda_library_dirs=tuple(str(each / "lib") for each in wheels if (each / "lib").is_dir()),
+        cuda_include_dirs=tuple(filter(os.path.isdir, (str(top / "include") for top in wheels))),
+        cuda_library_dirs=tuple(filter(os.path.isdir, (str(top / "lib") for top in wheels))),
         revision=about.get("git_version", ""),
         is_rocm=bool(about.get("hip")),
         oldest_python=oldest_python[1] if oldest_python else "0x03090000",
@@ -95,16 +86,9 @@ def read(folder: Path, environment: Environment, memory: str | None = None) -> F
     )
 
 
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return ""
-
-
 def _cxx_standard(folder: Path, builder: str) -> int:
     """What its own builder passes most often. Its CMake file spells this in several ways."""
-    cmake = _text(folder / "share/cmake/Torch/TorchConfig.cmake")
+    cmake = read_text(folder / "share/cmake/Torch/TorchConfig.cmake")
     named = re.findall(r"-std=c\+\+(\d\d)\b", builder) or re.findall(
         r"(?:CXX_STANDARD |cxx_std_)(\d\d)", cmake
     )
@@ -112,9 +96,8 @@ def _cxx_standard(folder: Path, builder: str) -> int:
 
 
 def _built_for(folder: Path) -> tuple[Arch, ...]:
-    flags = re.search(
-        r"#define NVCC_FLAGS_EXTRA .*", _text(folder / "include/ATen/cuda/CUDAConfig.h")
-    )
+    config = read_text(folder / "include/ATen/cuda/CUDAConfig.h")
+    flags = re.search(r"#define NVCC_FLAGS_EXTRA .*", config)
     numbers = re.findall(r"(?:sm|compute)_(\d{2,3})", flags[0] if flags else "")
     return canonical(map(Arch.from_number, numbers))
 
@@ -129,20 +112,19 @@ def _nvidia_wheels(folder: Path, cuda: Release | None) -> list[Path]:
 
 
 def _abi_defines(
-    folder: Path, builder: str, environment: Environment, memory: str | None
+    folder: Path, builder: str, environment: Environment, cache_folder: str | None
 ) -> tuple[str, ...]:
     """Older releases need their C++ ABI spelled out, and it differs between builds of one."""
     if sys.platform != "linux" or not re.search("-D_GLIBCXX_USE_CXX11_ABI|-DPYBIND11_", builder):
         return ()
     status = (folder / "version.py").stat()
     identity = f"{folder} {status.st_ino} {status.st_ctime_ns}".encode(errors="surrogateescape")
-    note = Path(memory or os.devnull, hashlib.sha256(identity).hexdigest())
+    note = Path(cache_folder or os.devnull, hashlib.sha256(identity).hexdigest())
     with contextlib.suppress(OSError, ValueError, TypeError):
         return tuple(json.loads(note.read_text()))
     parts = ["COMPILER_TYPE", "STDLIB", "BUILD_ABI"] if "-DPYBIND11_" in builder else []
-    answer = run_capture(
-        [sys.executable, "-c", _ASK_FOR_ABI, str(folder.parent), *parts], environment, 300
-    )
+    argv = [sys.executable, "-c", _ASK_FOR_ABI, str(folder.parent), *parts]
+    answer = run_capture(argv, environment, timeout=300)
     defines = re.search(r'^\["-D.*\]$', answer.text, re.MULTILINE)
     if not answer.ok or defines is None:
         raise BuildError(

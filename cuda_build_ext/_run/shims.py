@@ -15,8 +15,9 @@ from .._compat.helpers import cuda_home
 from .._config.environment import RUN_VARIABLE
 from .._console.reporter import write_message
 from .._jit.api import load, load_inline
+from .._model.build_isolation import PIP_BUILD_FOLDER
 from .._model.errors import BuildError
-from .._model.spec import CUDA_SUFFIXES
+from .._model.spec import uses_cuda
 from .._setuptools import build_ext
 from .._setuptools.extension import CppExtension, CUDAExtension
 
@@ -31,7 +32,7 @@ class BuildExtension(build_ext.BuildExtension):
     def _warn_of_another_torch(self) -> None:
         torch = self.context.framework
         users = json.loads(self.context.environment.get(RUN_VARIABLE) or "{}").get("torch")
-        is_isolated = torch is not None and "pip-build-env-" in torch.root
+        is_isolated = torch is not None and PIP_BUILD_FOLDER in torch.root
         if torch and users and is_isolated and users != torch.version:
             self.context.reporter.warn(
                 f"pip fetched {torch} for this build, and the result won't load under your "
@@ -40,12 +41,10 @@ class BuildExtension(build_ext.BuildExtension):
 
     def _warn_of_unused_kernels(self) -> None:
         sources = [Path(source) for each in self.extensions for source in each.sources]
-        if any(each.suffix in CUDA_SUFFIXES for each in sources):
+        if uses_cuda(sources):
             return
         folders = {each.parent for each in sources}
-        kernels = (
-            path for each in folders for glob in ("*.cu", "*/*.cu") for path in each.glob(glob)
-        )
+        kernels = [path for top in folders for path in (*top.glob("*.cu"), *top.glob("*/*.cu"))]
         if unused := min(kernels, default=None):
             self.context.reporter.warn(
                 f"this build has no CUDA code, although the project has {unused}; its setup.py "

@@ -14,7 +14,7 @@ from .._config.settings import Settings
 from .._model.arch import ArchList
 from .._model.nvcc_args import parse_nvcc_args
 from .._model.spec import ExtensionSpec, is_cuda_source
-from .targets import TARGET_OPTIONS, TargetChooser, Targets, named_in_flags
+from .targets import TargetChooser, Targets, named_in_flags, names_targets
 
 
 def targets_for_flags(
@@ -37,8 +37,7 @@ def targets_by_source(
 ) -> dict[str, Targets]:
     """Pick and report the targets of each CUDA source of an extension."""
     own = dict(spec.source_archs)
-    names_targets = any(o.name in TARGET_OPTIONS for o in parse_nvcc_args(spec.nvcc_flags))
-    flags = spec.nvcc_flags if names_targets else spec.device_link_flags or ()
+    flags = spec.nvcc_flags if names_targets(spec.nvcc_flags) else spec.device_link_flags or ()
 
     @cache
     def choose(declared: str | None, owner: str) -> Targets:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from .._console.reporter import Reporter
 from .._model.arch import Arch, ArchList, can_run, canonical, format_list, to_gencode
 from .._model.errors import BuildError, SettingError
-from .._model.nvcc_args import Option, to_arguments
+from .._model.nvcc_args import Option, parse_nvcc_args, to_arguments
 from .._model.toolchain import Framework, Gpu, Toolkit
 
 TARGET_OPTIONS = ("-gencode", "-arch", "-code")
@@ -42,8 +42,7 @@ class TargetChooser:
         users_list: str | None,
         origin: str = "TORCH_CUDA_ARCH_LIST",
     ) -> Targets:
-        own = [option for option in project_options if option.name in TARGET_OPTIONS]
-        if own and (targets := self._from_flags(own)):
+        if targets := self._from_flags(project_options):
             return targets
         if users_list is not None:
             return self.from_list(users_list, origin)
@@ -74,11 +73,9 @@ class TargetChooser:
         instead = f"the project's {format_list(canonical(asked))}"
         if given:
             return _targets(given, f"forced, in place of {instead}")
-        lowest = self.from_list(str(min(asked, key=self._removed_last)), "the project's targets")
+        oldest = min(asked, key=lambda arch: (not self._supports(arch), arch))
+        lowest = self.from_list(str(oldest), "the project's targets")
         return _targets(lowest.archs, f"the lowest of {instead}, which rule out {forced}")
-
-    def _removed_last(self, arch: Arch) -> tuple[bool, Arch]:
-        return not self._supports(arch), arch
 
     def _adapted(self, wanted: Arch, asked: Sequence[Arch]) -> Arch | None:
         if not asked:
@@ -90,11 +87,8 @@ class TargetChooser:
             if each.suffix and can_run(each, wanted) and self._supports(suffixed):
                 return wanted if wanted.suffix else suffixed
         # A source that names only chips and families uses instructions that others lack.
-        return (
-            wanted
-            if any(not a.suffix and a.capability <= wanted.capability for a in asked)
-            else None
-        )
+        is_generic = any(not arch.suffix and arch.capability <= wanted.capability for arch in asked)
+        return wanted if is_generic else None
 
     def _supports(self, arch: Arch) -> bool:
         return arch.with_ptx(False) in self.toolkit.archs
@@ -202,10 +196,14 @@ class TargetChooser:
         return Targets(canonical(archs), to_arguments(kept), f"from {origin}") if kept else None
 
 
+def names_targets(nvcc_flags: Iterable[str]) -> bool:
+    """Whether these flags choose targets themselves."""
+    return any(option.name in TARGET_OPTIONS for option in parse_nvcc_args(nvcc_flags))
+
+
 def named_in_flags(options: Sequence[Option]) -> list[Arch]:
     """Every target that these flags name, whether or not this nvcc has it."""
-    own = _as_gencode([option for option in options if option.name in TARGET_OPTIONS])
-    codes = (option.value.partition("code=")[2] for option in own)
+    codes = (option.value.partition("code=")[2] for option in _as_gencode(options))
     return [Arch.from_number(number) for each in codes for _, number in _CODE.findall(each)]
 
 
@@ -222,9 +220,8 @@ def _gencode(virtual: str, codes: Iterable[tuple[str, Arch]]) -> Option:
 def _as_gencode(options: Sequence[Option]) -> list[Option]:
     """Spell `-arch` and `-code` as `-gencode` in the value, and leave the words as they were."""
     result = [option for option in options if option.name == "-gencode"]
-    shorthand = [option for option in options if option.name != "-gencode"]
-    arch = next((each for each in reversed(shorthand) if each.name == "-arch"), None)
-    codes = [each for each in shorthand if each.name == "-code"]
+    arch = next((each for each in reversed(options) if each.name == "-arch"), None)
+    codes = [each for each in options if each.name == "-code"]
     if arch is None:
         return result + [Option("-gencode", f"code={each.value}", each.words) for each in codes]
     named = _CODE.search(arch.value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from .._config.settings import Settings
 from .._console.reporter import Reporter
@@ -13,70 +14,68 @@ from .._model.toolchain import Framework, Toolkit, Unusable
 Found = Sequence[Toolkit | Unusable]
 
 
-def choose_toolkit(
-    users: Toolkit | Unusable | None,
-    installed: Callable[[], Found],
-    framework: Framework | None,
-    settings: Settings,
-) -> Toolkit | Unusable | None:
-    """Pick the toolkit that the user names, or else the closest to the framework's CUDA.
+@dataclass(frozen=True)
+class ToolkitChooser:
+    """Picks the toolkit for builds, `CUDA_HOME`, `run` and the backend's build requirements."""
 
-    Among equally close ones the first found wins. The result may not fit: see `check_toolkit`.
-    """
-    wanted, minimum = framework.cuda if framework else None, settings.min_cuda
+    users: Toolkit | Unusable | None  # the one that a variable such as CUDA_HOME names
+    installed: Callable[[], Found]
+    framework: Framework | None
+    settings: Settings
+    reporter: Reporter
 
-    def distance(toolkit: Toolkit) -> tuple[int, ...]:
-        too_old = minimum is not None and toolkit.release < minimum
-        if wanted is None:
-            return (too_old,)
-        gap = toolkit.release.minor - wanted.minor
-        return toolkit.release.major != wanted.major, too_old, abs(gap), gap < 0
+    def choose(self) -> Toolkit | Unusable | None:
+        """Return the user's toolkit, or else the closest installed one. It may not fit."""
+        return self.users or self._closest()
 
-    if users:
-        return users
-    working = (found for found in installed() if isinstance(found, Toolkit))
-    return min(working, key=distance, default=None)
+    def checked(self) -> Toolkit:
+        """Return and report the choice. Raises `BuildError` if there is none that fits."""
+        framework, minimum = self.framework, self.settings.min_cuda
+        wanted = require_cuda(framework) if framework else None
+        toolkit = self.choose()
+        if isinstance(toolkit, Unusable):
+            raise BuildError(
+                f"the nvcc chosen by {toolkit.origin} doesn't work",
+                f"nvcc: {toolkit.path}: {toolkit.why}",
+                fix=f"unset {toolkit.origin}",
+            )
+        if toolkit is None:
+            raise no_toolkit(self.installed(), wanted)
+        if minimum is not None and toolkit.release < minimum:
+            fix = self._fix(max(minimum, wanted or minimum), lambda other: other >= minimum)
+            if framework and wanted and wanted.major < minimum.major:
+                fix = f"install a {framework.name} built with CUDA {minimum.major}, then {fix}"
+            summary = f"this project needs CUDA {minimum} or newer, and nvcc is {toolkit.release}"
+            raise BuildError(summary, _provenance(toolkit), fix=fix)
+        if framework and wanted and toolkit.release != wanted and not framework.takes_any_cuda:
+            # Suggest another installed toolkit only if it matches better than this one.
+            digits = 2 if toolkit.release.major == wanted.major else 1
+            fix = self._fix(wanted, lambda other: other[:digits] == wanted[:digits])
+            check_match(toolkit, framework, fix, self.reporter, strict=self.settings.strict)
+        against = f" for {framework}" if framework else ""
+        self.reporter.info(f"CUDA {toolkit.release} in {toolkit.root} ({toolkit.origin}){against}")
+        return toolkit
 
+    def _closest(self) -> Toolkit | None:
+        """The installed toolkit nearest to the framework's CUDA. Among equals, the first found."""
+        wanted, minimum = self.framework.cuda if self.framework else None, self.settings.min_cuda
 
-def check_toolkit(
-    users: Toolkit | Unusable | None,
-    installed: Callable[[], Found],
-    framework: Framework | None,
-    settings: Settings,
-    reporter: Reporter,
-) -> Toolkit:
-    """Return and report what `choose_toolkit` picks. Raises `BuildError` if that doesn't fit."""
-    wanted = require_cuda(framework) if framework else None
-    toolkit = choose_toolkit(users, installed, framework, settings)
-    if isinstance(toolkit, Unusable):
-        raise BuildError(
-            f"the nvcc chosen by {toolkit.origin} doesn't work",
-            f"nvcc: {toolkit.path}: {toolkit.why}",
-            fix=f"unset {toolkit.origin}",
-        )
-    if toolkit is None:
-        raise no_toolkit(installed(), wanted)
+        def distance(toolkit: Toolkit) -> tuple[int, ...]:
+            too_old = minimum is not None and toolkit.release < minimum
+            if wanted is None:
+                return (too_old,)
+            gap = toolkit.release.minor - wanted.minor
+            return toolkit.release.major != wanted.major, too_old, abs(gap), gap < 0
 
-    def fix(release: Release, is_enough: Callable[[Release], bool]) -> str:
-        other = choose_toolkit(None, installed, framework, settings)
-        if users and isinstance(other, Toolkit) and is_enough(other.release):
+        working = (found for found in self.installed() if isinstance(found, Toolkit))
+        return min(working, key=distance, default=None)
+
+    def _fix(self, release: Release, is_enough: Callable[[Release], bool]) -> str:
+        """Say how to get `release`, or how to use an installed toolkit that is enough."""
+        users, other = self.users, self._closest()
+        if users and other and is_enough(other.release):
             return f"unset {users.origin} to use the CUDA {other.release} found in {other.root}"
         return (f"unset {users.origin}; " if users else "") + install_command(release)
-
-    minimum = settings.min_cuda
-    if minimum is not None and toolkit.release < minimum:
-        advice = fix(max(minimum, wanted or minimum), lambda release: release >= minimum)
-        if framework and wanted and wanted.major < minimum.major:
-            advice = f"install a {framework.name} built with CUDA {minimum.major}, then {advice}"
-        summary = f"this project needs CUDA {minimum} or newer, and nvcc is {toolkit.release}"
-        raise BuildError(summary, _provenance(toolkit), fix=advice)
-    if framework and wanted and toolkit.release != wanted and not framework.takes_any_cuda:
-        same_major = toolkit.release.major == wanted.major
-        advice = fix(wanted, lambda it: it == wanted if same_major else it.major == wanted.major)
-        check_match(toolkit, framework, advice, reporter, strict=settings.strict)
-    against = f" for {framework}" if framework else ""
-    reporter.info(f"CUDA {toolkit.release} in {toolkit.root} ({toolkit.origin}){against}")
-    return toolkit
 
 
 def check_match(

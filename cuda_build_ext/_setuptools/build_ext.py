@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from setuptools import Extension
@@ -23,6 +24,8 @@ from .._steps.scratch import publish
 from . import import_check, torch_fallback
 from .sdist_files import project_files
 from .translate import Recorder, to_spec
+
+_SETTING_KEYS = {name.replace("-", "_") for name in key_names(Settings)}
 
 
 class ExtensionError(setuptools_errors.CompileError, BuildError):
@@ -61,7 +64,8 @@ class BuildExtension(build_ext):
         self._context: BuildContext | None = None
         self.built: dict[str, ExtensionPlan] = {}
         super().__init__(*args, **kwargs)
-        self._unknown_options = [key for key in kwargs if key not in _command_options(self)]
+        known = {option[0].rstrip("=").replace("-", "_") for option in self.user_options}
+        self._unknown_options = [key for key in kwargs if key not in known]
 
     @property
     def context(self) -> BuildContext:
@@ -124,7 +128,7 @@ class BuildExtension(build_ext):
             built, in_place = self._locations(extension)
             import_check.remove(in_place)
             if extension.optional and not os.path.exists(built):
-                _remove(in_place)
+                Path(in_place).unlink(missing_ok=True)
         super().copy_extensions_to_source()
 
     def get_source_files(self) -> list[str]:
@@ -145,9 +149,8 @@ class BuildExtension(build_ext):
         filename = self.get_ext_filename(name)
         build_py: Any = self.get_finalized_command("build_py")
         package = build_py.get_package_dir(name.rpartition(".")[0])
-        return os.path.join(self.build_lib, filename), os.path.join(
-            package, os.path.basename(filename)
-        )
+        in_place = os.path.join(package, os.path.basename(filename))
+        return os.path.join(self.build_lib, filename), in_place
 
     @contextlib.contextmanager
     def _unless_optional(self, extension: Extension) -> Iterator[None]:
@@ -165,14 +168,14 @@ class BuildExtension(build_ext):
         specs = []
         for extension in extensions:
             if extension.optional:  # if it fails, an earlier build of it must not be shipped
-                _remove(self.get_ext_fullpath(extension.name))
+                Path(self.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
             with self._unless_optional(extension):
                 specs.append(self._describe(extension))
         jobs = None if isinstance(self.parallel, bool) else self.parallel
         request = BuildRequest(os.getcwd(), tuple(specs), jobs and int(jobs))
-        outcome = pipeline.build(request, self.context)
-        self.built.update(outcome.built)
-        for name, error in outcome.failed.items():
+        summary = pipeline.build(request, self.context)
+        self.built.update(summary.built)
+        for name, error in summary.failed.items():
             self._skip(name, error)
 
     def _describe(self, extension: Extension) -> ExtensionSpec:
@@ -183,15 +186,3 @@ class BuildExtension(build_ext):
         finally:
             self.compiler = compiler
         return to_spec(extension, recorder, self.context)
-
-
-_SETTING_KEYS = {name.replace("-", "_") for name in key_names(Settings)}
-
-
-def _command_options(command: build_ext) -> set[str]:
-    return {option[0].rstrip("=").replace("-", "_") for option in command.user_options}
-
-
-def _remove(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)

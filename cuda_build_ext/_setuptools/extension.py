@@ -12,6 +12,7 @@ from setuptools import Extension
 from .._probe.torch_install import include_dirs, torch_folder
 
 CUDA_LIBRARIES = ("cudart", "c10_cuda", "torch_cuda")
+Sources = Iterable[str | os.PathLike[str]]
 
 
 class TorchExtension(Extension):
@@ -20,20 +21,16 @@ class TorchExtension(Extension):
     is_cuda = False
 
 
-def CppExtension(  # noqa: N802
-    name: str, sources: Iterable[str | os.PathLike[str]], *args: Any, **kwargs: Any
-) -> Extension:
+def CppExtension(name: str, sources: Sources, *args: Any, **kwargs: Any) -> Extension:  # noqa: N802
     """An extension that uses torch's C++ API. Takes the arguments of `setuptools.Extension`."""
-    return _extension(name, sources, args, kwargs)
+    return _extension(name, sources, *args, **kwargs)
 
 
-def CUDAExtension(  # noqa: N802
-    name: str, sources: Iterable[str | os.PathLike[str]], *args: Any, **kwargs: Any
-) -> Extension:
+def CUDAExtension(name: str, sources: Sources, *args: Any, **kwargs: Any) -> Extension:  # noqa: N802
     """As `CppExtension`, with CUDA. `dlink=True` or `dlink_libraries` adds a device link."""
     device_libraries = kwargs.pop("dlink_libraries", None) or []
     links_device_code = kwargs.pop("dlink", False) or device_libraries
-    extension = _extension(name, sources, args, kwargs)
+    extension = _extension(name, sources, *args, **kwargs)
     extension.is_cuda = True
     extension.libraries += CUDA_LIBRARIES
     if links_device_code:
@@ -45,12 +42,7 @@ def CUDAExtension(  # noqa: N802
     return extension
 
 
-def _extension(
-    name: str,
-    sources: Iterable[str | os.PathLike[str]],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> TorchExtension:
+def _extension(name: str, sources: Sources, *args: Any, **kwargs: Any) -> TorchExtension:
     listed = [sources] if isinstance(sources, (str, os.PathLike)) else sources
     extension = TorchExtension(name, [os.fspath(each) for each in listed], *args, **kwargs)
     extension.language = "c++"

@@ -10,13 +10,17 @@ from pathlib import Path
 
 from .._model.build_record import BuildRecord
 from .._model.errors import BuildError
+from .._model.toolchain import Framework
 from .._resources import import_check as template
-from .._resources.import_check import mismatch
-
-__all__ = ["is_import_check", "mismatch", "path_for", "remove", "write"]
 
 _MARK = b"# Written by cuda-build-ext."
 _BLANK = "BUILT: dict[str, object] = {}"
+
+
+def mismatch(record: BuildRecord, torch: Framework) -> str:
+    """Say why the import check would refuse this torch. Empty if it wouldn't."""
+    cuda = str(torch.cuda) if torch.cuda else None
+    return template.mismatch(vars(record), torch.version, cuda, torch.has_cxx11_abi)
 
 
 def path_for(library: str) -> Path:

@@ -10,6 +10,8 @@ from typing import Any
 
 from setuptools import Extension
 
+from .._model.gcc_args import parse_gcc_args
+
 _HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".ipp", ".tpp")
 _NOT_THE_PROJECTS = ("build", "dist", "site-packages", "node_modules")
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
@@ -22,7 +24,8 @@ def project_files(extension: Extension) -> list[str]:
     `#include` by name, whichever `#if` it is under.
     """
     listed = [*extension.sources, *extension.depends, *getattr(extension, "other_sources", ())]
-    folders = list(_inside([*extension.include_dirs, *_folders_in_flags(extension)]))
+    in_flags = [flag.value for flag in parse_gcc_args(all_flags(extension)) if flag.name == "-I"]
+    folders = list(_inside([*extension.include_dirs, *filter(None, in_flags)]))
     pending = list(_inside(listed))
     for folder in {os.path.dirname(each) or os.curdir for each in pending}:
         pending += _inside(each for each in Path(folder).glob("*") if each.suffix in _HEADERS)
@@ -65,9 +68,3 @@ def all_flags(extension: Extension) -> list[str]:
         f"-D{name}" + f"={value}" * (value is not None) for name, value in extension.define_macros
     )
     return [*macros, *(str(flag) for group in groups for flag in group or ())]
-
-
-def _folders_in_flags(extension: Extension) -> list[str]:
-    flags = all_flags(extension)
-    pairs = zip(flags, [*flags[1:], ""], strict=False)
-    return list(filter(None, (flag[2:] or after for flag, after in pairs if flag.startswith("-I"))))

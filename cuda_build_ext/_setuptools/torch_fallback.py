@@ -14,10 +14,9 @@ from .._compat.originals import torchs_own
 from .._config.read import exported
 from .._context import BuildContext
 from .._model.nvcc_args import last_value, parse_nvcc_args, to_arguments
-from .._model.spec import CUDA_SUFFIXES
+from .._model.spec import uses_cuda
 from .._plan.flags import with_standard
 from .._probe.msvc import variables_for_cl
-from .._probe.torch_install import missing_torch
 from .._select.targets import TARGET_OPTIONS
 from .._steps.compile import THREADS_SINCE
 from .extension import CUDA_LIBRARIES, TorchExtension
@@ -32,12 +31,11 @@ def is_needed(extensions: Sequence[Extension], context: BuildContext) -> bool:
 
 
 def build(command: build_ext, context: BuildContext) -> None:
-    if context.framework is None:
-        raise missing_torch()
+    is_rocm = context.torch.is_rocm
     variables = {"MAX_JOBS": str(context.budget().jobs or context.budget().slots())}
     if PLATFORM == "win32":
         variables.update(variables_for_cl(context.environment))
-    if any(_needs_nvcc(each, context) for each in command.extensions):
+    if not is_rocm and any(uses_cuda(ext.sources, ext.libraries) for ext in command.extensions):
         variables["CUDA_HOME"] = context.toolkit.root
     context.reporter.info("torch's builder compiles here, without our cache and fast path")
     with exported(variables):
@@ -53,15 +51,7 @@ def build(command: build_ext, context: BuildContext) -> None:
         builder.build_extensions()
 
 
-def _needs_nvcc(extension: Extension, context: BuildContext) -> bool:
-    if context.framework is not None and context.framework.is_rocm:
-        return False
-    has_cuda = any(str(source).endswith(CUDA_SUFFIXES) for source in extension.sources)
-    return has_cuda or "cudart" in extension.libraries
-
-
 def _prepared(original: Extension, context: BuildContext) -> Extension:
-    assert context.framework is not None
     extension: Any = copy.copy(original)
     if isinstance(original, TorchExtension) and original.is_cuda:
         # torch's constructor adds this platform's GPU libraries, and hipifies for ROCm.
@@ -79,7 +69,7 @@ def _prepared(original: Extension, context: BuildContext) -> Extension:
     if isinstance(original, TorchExtension) or "torch" in original.libraries:
         for key in ("cxx", "nvcc"):
             groups[key] = _raised(groups[key], context)
-    if _needs_nvcc(original, context):
+    if not context.torch.is_rocm and uses_cuda(original.sources, original.libraries):
         groups["nvcc"] = _with_targets(groups["nvcc"], context, len(extension.sources))
     extension.extra_compile_args = groups
     return extension  # type: ignore[no-any-return]
@@ -87,11 +77,8 @@ def _prepared(original: Extension, context: BuildContext) -> Extension:
 
 def _raised(flags: list[str], context: BuildContext) -> list[str]:
     """Raise a standard that the project names. torch's builder adds one where it names none."""
-    assert context.framework is not None
     spelled = [flag.replace("/std:", "-std=") for flag in flags]
-    raised = with_standard(
-        spelled, context.framework.cxx_standard, str(context.framework), context.reporter
-    )
+    raised = with_standard(spelled, context.torch, context.reporter)
     return [
         new.replace("-std=", "/std:") if "/std:" in old else new
         for old, new in zip(flags, raised, strict=False)

@@ -15,7 +15,8 @@ from setuptools import Extension
 from .._config.tables import unknown_key
 from .._context import BuildContext
 from .._model.errors import SettingError
-from .._model.spec import CUDA_SUFFIXES, ExtensionSpec
+from .._model.spec import ExtensionSpec, rpath_flags, uses_cuda
+from .._plan.flags import defined_macros
 from .extension import TorchExtension
 
 _FLAG_GROUPS = ("cxx", "nvcc", "nvcc_dlink", "sycl")
@@ -42,16 +43,16 @@ class Recorder:
 
 def to_spec(extension: Extension, recorder: Recorder, context: BuildContext) -> ExtensionSpec:
     compiler, compiling, linking = recorder.compiler, recorder.compiling, recorder.linking
-    sources = _texts(compiling["sources"])
+    sources = _strings(compiling["sources"])
     groups = flag_groups(extension, context)
     debug = ("-g",) if compiling.get("debug") else ()
-    macros = tuple(map(_macro_flag, [*(compiling.get("macros") or ()), *compiler.macros]))
-    include_dirs = _texts([*(compiling.get("include_dirs") or ()), *compiler.include_dirs])
-    library_dirs = _texts([*(linking.get("library_dirs") or ()), *compiler.library_dirs])
-    libraries = _texts([*(linking.get("libraries") or ()), *compiler.libraries])
-    run_paths = _texts(
-        [*(linking.get("runtime_library_dirs") or ()), *compiler.runtime_library_dirs]
-    )
+
+    def merged(name: str, arguments: Mapping[str, Any] = linking) -> tuple[Any, ...]:
+        """The extension's values, and then those that were set on the command itself."""
+        return (*(arguments.get(name) or ()), *getattr(compiler, name))
+
+    macros = tuple(map(_macro_flag, merged("macros", compiling)))
+    include_dirs = _strings(merged("include_dirs", compiling))
     guessed = () if isinstance(extension, TorchExtension) else _torchs_guess_at_the_toolkit()
     return ExtensionSpec(
         name=extension.name,
@@ -67,16 +68,17 @@ def to_spec(extension: Extension, recorder: Recorder, context: BuildContext) -> 
         late_macros=_torch_macros(extension, [*macros, *groups["cxx"], *groups["nvcc"]], context),
         device_link_flags=groups.get("nvcc_dlink"),
         base_link_flags=(*_flags_of(compiler.linker_so), *debug),
-        extra_objects=_texts([*linking["objects"], *compiler.objects]),
-        library_dirs=tuple(each for each in library_dirs if each not in guessed),
-        libraries=libraries,
-        link_flags=(
-            *(word for each in run_paths for word in ("-Xlinker", "-rpath", "-Xlinker", each)),
-            *_texts(linking.get("extra_postargs") or ()),
+        extra_objects=_strings(merged("objects")),
+        library_dirs=tuple(
+            each for each in _strings(merged("library_dirs")) if each not in guessed
         ),
-        depends=tuple(filter(os.path.isfile, _texts(extension.depends))),
+        libraries=_strings(merged("libraries")),
+        link_flags=(
+            *rpath_flags(_strings(merged("runtime_library_dirs"))),
+            *_strings(linking.get("extra_postargs") or ()),
+        ),
+        depends=tuple(filter(os.path.isfile, _strings(extension.depends))),
         uses_framework=_uses_torch(extension, sources, include_dirs, context),
-        uses_cuda_runtime="cudart" in libraries,
         optional=bool(extension.optional),
     )
 
@@ -92,11 +94,11 @@ def flag_groups(extension: Extension, context: BuildContext) -> dict[str, tuple[
             raise SettingError(f"{place} must be a list", fix=f"write {values.split()}")
         if key not in _FLAG_GROUPS and values:  # torch ignores these, so we can only warn
             context.reporter.warn(f"ignoring flags: {unknown_key(place, str(key), _FLAG_GROUPS)}")
-        groups[key] = tuple(filter(None, _texts(values or ())))
+        groups[key] = tuple(filter(None, _strings(values or ())))
     return groups
 
 
-def _texts(values: Iterable[object]) -> tuple[str, ...]:
+def _strings(values: Iterable[object]) -> tuple[str, ...]:
     return tuple(map(str, values))
 
 
@@ -123,7 +125,7 @@ def _torch_macros(
     extension: Extension, flags: Sequence[str], context: BuildContext
 ) -> tuple[str, ...]:
     macros = ["-DTORCH_API_INCLUDE_EXTENSION_H"]
-    is_stated = any(flag.startswith("-DPy_LIMITED_API") for flag in flags)
+    is_stated = "Py_LIMITED_API" in defined_macros(flags)
     if extension.py_limited_api and context.framework and not is_stated:
         macros.append(f"-DPy_LIMITED_API={context.framework.oldest_python}")
     return (*macros, f"-DTORCH_EXTENSION_NAME={extension.name.rpartition('.')[2]}")
@@ -138,7 +140,7 @@ def _uses_torch(
     if torch is None:
         return False
     # torch's builder gives its CUDA flags to every .cu file, so such a file may rely on them.
-    has_cuda = torch.cuda is not None and any(each.endswith(CUDA_SUFFIXES) for each in sources)
+    has_cuda = torch.cuda is not None and uses_cuda(sources)
     return has_cuda or not set(torch.include_dirs).isdisjoint(include_dirs)
 
 

@@ -11,19 +11,18 @@ from cuda_build_ext._config.read import read_environment
 from cuda_build_ext._config.settings import Settings
 from cuda_build_ext._model.release import Release
 from cuda_build_ext._model.toolchain import Unusable
-from cuda_build_ext._probe import toolkits, torch_install
-from cuda_build_ext._select.toolkit import check_toolkit
+from cuda_build_ext._probe import locations, toolkits, torch_install
+from cuda_build_ext._select.toolkit import ToolkitChooser
 
 
 def choose(installed, users=None, cuda="13.0", reporter=None, **settings):
     found = [fakes.toolkit(each) if isinstance(each, str) else each for each in installed]
     users = users and fakes.toolkit(users, "CUDA_HOME")
     reporter = reporter or fakes.Transcript()
-    return str(
-        check_toolkit(
-            users, lambda: found, fakes.torch(cuda), Settings(**settings), reporter
-        ).release
+    chooser = ToolkitChooser(
+        users, lambda: found, fakes.torch(cuda), Settings(**settings), reporter
     )
+    return str(chooser.checked().release)
 
 
 @pytest.mark.parametrize("release", ["11.8", "12.0", "13.1", "12.10"])
@@ -80,7 +79,7 @@ def test_every_layout_is_found(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "on-path/bin"))
     monkeypatch.setenv("CONDA_PREFIX", str(tmp_path / "conda"))
     monkeypatch.setattr(sys, "path", [str(tmp_path / "site")])
-    monkeypatch.setattr(toolkits, "SYSTEM_LAYOUTS", [(f"{tmp_path}/hpc/*/*/cuda/*/bin", "NVHPC")])
+    monkeypatch.setattr(locations, "SYSTEM_LAYOUTS", [(f"{tmp_path}/hpc/*/*/cuda/*/bin", "NVHPC")])
     found = toolkits.installed(read_environment(), None)
     assert [str(each.release) for each in found] == ["12.0", "13.5", "12.8", "12.9"]
     assert str(math_headers) in found[-1].system_include_dirs

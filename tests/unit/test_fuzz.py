@@ -26,8 +26,8 @@ from cuda_build_ext._model.nvcc_args import parse_nvcc_args
 from cuda_build_ext._probe.elf import SHT_SYMTAB, Elf
 from cuda_build_ext._probe.fatbin import read_images
 from cuda_build_ext._probe.nvcc import parse_release
+from cuda_build_ext._resources.import_check import mismatch
 from cuda_build_ext._select.targets import TargetChooser, named_in_flags
-from cuda_build_ext._setuptools.import_check import mismatch
 from cuda_build_ext._steps.diagnostics import first_error
 
 fuzz = settings(

@@ -40,6 +40,12 @@ int main() {
   return status || host != 42;
 }
 """
+_FACTS = "python torch toolkits toolkit compiler driver gpus targets jobs cache launcher kernel"
+# The test kernel must really be compiled, on this machine, and must leave no file behind.
+_PLAIN_BUILD: dict[str, Any] = {
+    **dict.fromkeys(("cache", "verify", "compile_commands"), False),
+    **dict.fromkeys(("launcher", "force_archs", "timeline"), None),
+}
 _NEWER_DRIVER = "update NVIDIA's driver, or install a torch built with CUDA {}"
 
 
@@ -59,7 +65,7 @@ class _Collector(Reporter):
 
 @dataclass
 class Checks:
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(_FACTS.split()))
     problems: list[BuildError] = field(default_factory=list)
     warnings: list[BuildError] = field(default_factory=list)
 
@@ -75,18 +81,8 @@ class Checks:
                     f"torch is not installed for {sys.executable}", fix="pip install torch"
                 )
         context = BuildContext(environment, settings, reporter, torch)
-        names = (
-            "python torch toolkits toolkit compiler driver gpus targets jobs cache launcher kernel"
-        )
-        self.facts = dict.fromkeys(names.split())
-        for check in (
-            self._python,
-            self._torch,
-            self._gpus,
-            self._jobs,
-            self._cache,
-            self._launcher,
-        ):
+        checks = (self._python, self._torch, self._gpus, self._jobs, self._cache, self._launcher)
+        for check in checks:
             with self._check():
                 check(context)
         with self._check():
@@ -126,10 +122,8 @@ class Checks:
 
     def _jobs(self, context: BuildContext) -> None:
         budget = context.budget()
-        self.facts["jobs"] = {
-            "jobs": budget.jobs or budget.slots(SHORT_PASS),
-            **vars(budget.resources),
-        }
+        jobs = budget.jobs or budget.slots(SHORT_PASS)
+        self.facts["jobs"] = {"jobs": jobs, **vars(budget.resources)}
 
     def _cache(self, context: BuildContext) -> None:
         settings = context.settings
@@ -201,15 +195,7 @@ class Checks:
             link_flags=rpath_flags(context.toolkit.runtime_dirs),
             uses_framework=False,
         )
-        settings = replace(
-            context.settings,
-            cache=False,
-            launcher=None,
-            force_archs=None,
-            timeline=None,
-            verify=False,
-            compile_commands=False,
-        )
+        settings = replace(context.settings, **_PLAIN_BUILD)
         context = replace(context, settings=settings, known_gpus=context.gpus)
         with tempfile.TemporaryDirectory(prefix="cuda-build-ext-") as folder:
             Path(folder, "doctor.cu").write_text(_PROGRAM)
@@ -233,15 +219,7 @@ class Checks:
 
 def _described(toolkit: Toolkit | Unusable) -> dict[str, str | None]:
     if isinstance(toolkit, Unusable):
-        return {
-            "version": None,
-            "path": toolkit.path,
-            "origin": toolkit.origin,
-            "fault": toolkit.why,
-        }
-    return {
-        "version": str(toolkit.release),
-        "path": toolkit.root,
-        "origin": toolkit.origin,
-        "fault": None,
-    }
+        version, path, fault = None, toolkit.path, toolkit.why
+    else:
+        version, path, fault = str(toolkit.release), toolkit.root, None
+    return {"version": version, "path": path, "origin": toolkit.origin, "fault": fault}

@@ -10,11 +10,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..._context import current_context
+from ..._model.build_record import BuildRecord
 from ..._probe.fatbin import cuda_of_ptx
 from ..._probe.loader import Loader
 from .. import layout
 from . import verdict
 from .artifact import Artifact, Library, find_artifact
+
+_KINDS = (("machine code for", "targets"), ("PTX for", "ptx"))
 
 
 def add_to(subcommands: Any) -> None:
@@ -38,7 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
     report = {
         "format": layout.JSON_FORMAT,
         "subject": artifact.name,
-        **_built_for(artifact),
+        **(_from_record(artifact.record) if artifact.record else _from_contents(artifact)),
+        "has_record": artifact.record is not None,
         "libraries": [_contents(path, each) for path, each in artifact.libraries.items()],
         "loads": not loading,
         "runs": False if loading or running else None if is_unknown else True,
@@ -63,16 +67,13 @@ def _contents(path: str, library: Library) -> dict[str, object]:
     }
 
 
-def _built_for(artifact: Artifact) -> dict[str, object]:
-    """From our record, or else as far as the binaries and the metadata tell."""
-    if record := artifact.record:
-        torch = f"{record.stable_abi} or newer" if record.stable_abi else record.torch
-        return {
-            "torch": torch,
-            "cuda": record.toolkit,
-            "cxx11_abi": record.cxx11_abi,
-            "has_record": True,
-        }
+def _from_record(record: BuildRecord) -> dict[str, object]:
+    torch = f"{record.stable_abi} or newer" if record.stable_abi else record.torch
+    return {"torch": torch, "cuda": record.toolkit, "cxx11_abi": record.cxx11_abi}
+
+
+def _from_contents(artifact: Artifact) -> dict[str, object]:
+    """Tell from its libraries and metadata what an artifact with no build record is for."""
     libraries = artifact.libraries.values()
     needed = " ".join(name for each in libraries for name in each.needed)
     images = [image for each in libraries for source in each.images for image in source]
@@ -86,7 +87,6 @@ def _built_for(artifact: Artifact) -> dict[str, object]:
         "torch": stated and f"{stated[1]}.{stated[2]}",
         "cuda": next(iter([*of_ptx, *re.findall(r"libcudart\S*\.so\.(\d+)", needed)]), None),
         "cxx11_abi": True if "__cxx11" in symbols else False if has_old_strings else None,
-        "has_record": False,
     }
 
 
@@ -101,10 +101,5 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield from (("note", each) for each in report["notes"])
     yield "loads", "yes" if report["loads"] else "no"
     gpus = f", on {', '.join(report['gpus'])}" if report["gpus"] else ""
-    yield (
-        "runs",
-        {True: f"yes{gpus}", False: "no", None: "unknown: no GPU is visible"}[report["runs"]],
-    )
-
-
-_KINDS = (("machine code for", "targets"), ("PTX for", "ptx"))
+    verdicts = {True: f"yes{gpus}", False: "no", None: "unknown: no GPU is visible"}
+    yield "runs", verdicts[report["runs"]]

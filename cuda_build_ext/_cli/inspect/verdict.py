@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
 import platform
@@ -29,10 +30,8 @@ _TORCH_SYMBOL = re.compile(f"{mangled_prefix(TORCH_NAMESPACES)}|aoti_torch_")
 
 def load_problems(artifact: Artifact, torch: Framework | None, loader: Loader) -> list[BuildError]:
     problems = list(_wheel_problems(artifact))
-    if artifact.record and torch:
-        cuda = torch.cuda and str(torch.cuda)
-        if why := mismatch(vars(artifact.record), torch.version, cuda, torch.has_cxx11_abi):
-            problems.append(BuildError(why, fix=REINSTALL))
+    if artifact.record and torch and (why := mismatch(artifact.record, torch)):
+        problems.append(BuildError(why, fix=REINSTALL))
     for path, library in artifact.libraries.items():
         if not problems:  # one cause is enough, and the rest usually follow from it
             problems += _library_problems(path, library, artifact, torch, loader)
@@ -40,16 +39,11 @@ def load_problems(artifact: Artifact, torch: Framework | None, loader: Loader) -
 
 
 def _wheel_problems(artifact: Artifact) -> Iterator[BuildError]:
-    try:
-        tags = (
-            parse_wheel_filename(os.path.basename(artifact.name))[3] if artifact.is_wheel else None
-        )
-    except InvalidWheelFilename:
-        return
-    if tags and tags.isdisjoint(sys_tags()):
-        yield BuildError(
-            f"it is for {min(map(str, tags))}, and this Python is {next(sys_tags())}", fix=REINSTALL
-        )
+    with contextlib.suppress(InvalidWheelFilename):  # then there are no tags to check
+        tags = parse_wheel_filename(os.path.basename(artifact.name))[3]
+        if artifact.is_wheel and tags.isdisjoint(sys_tags()):
+            summary = f"it is for {min(map(str, tags))}, and this Python is {next(sys_tags())}"
+            yield BuildError(summary, fix=REINSTALL)
 
 
 def _library_problems(
@@ -78,11 +72,9 @@ def _search_folders(
     site = os.path.dirname(torch.root) if torch else sysconfig.get_path("platlib")
     origin = os.path.dirname(os.path.join(site, path) if artifact.is_wheel else path)
     own = [re.sub(r"\$\{?ORIGIN\}?", lambda _: origin, each) for each in library.run_paths]
-    # Importing torch loads these.
-    with_torch = (
-        [*torch.library_dirs, *glob.glob(f"{glob.escape(site)}/nvidia/*/lib")] if torch else []
-    )
-    return [*with_torch, *own]
+    # Importing torch loads its own libraries and those of NVIDIA's wheels.
+    in_wheels = glob.glob(f"{glob.escape(site)}/nvidia/*/lib")
+    return [*torch.library_dirs, *in_wheels, *own] if torch else own
 
 
 def _dependency_problems(
@@ -109,10 +101,9 @@ def _symbol_problems(
     for path in (*paths, *(() if artifact.is_wheel else artifact.libraries)):
         defined = read_elf(path).defined_names() if missing else set()
         missing = [symbol for symbol in missing if symbol not in defined]
-    is_bundled = artifact.is_wheel and set(library.needed) & set(
-        map(os.path.basename, artifact.libraries)
-    )
-    if missing and not is_bundled:  # a library beside it may add to torch's namespaces
+    # A library that it needs from the same wheel may add to torch's namespaces.
+    bundled = map(os.path.basename, artifact.libraries) if artifact.is_wheel else ()
+    if missing and set(library.needed).isdisjoint(bundled):
         more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
         yield _explained(f"{name}: undefined symbol: {missing[0]}{more}", REINSTALL)
 
@@ -124,9 +115,8 @@ def run_problems(artifact: Artifact, gpus: Sequence[Gpu]) -> list[BuildError]:
             sources = list(filter(_has_kernels, library.images))
             faults = [why for images in sources if (why := _fault(images, gpu))]
             if faults:
-                some = f"{len(faults)} of the {len(sources)} sources of " * (
-                    len(faults) < len(sources)
-                )
+                part = f"{len(faults)} of the {len(sources)} sources of "
+                some = part if len(faults) < len(sources) else ""
                 where = f"{gpu.name} ({gpu.arch}), in {some}{os.path.basename(path)}"
                 problems.setdefault(gpu, _explained(f"{where}: {faults[0]}", REINSTALL))
     return list(problems.values())

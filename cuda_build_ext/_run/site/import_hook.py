@@ -122,7 +122,10 @@ def _explain_errors(lend: Callable[[], None]) -> None:
         show(kind, error, traceback)
         advice = ""
         if isinstance(error, ModuleNotFoundError) and error.name == "torch":
-            if "pip-build-env-" in os.environ.get("PYTHONPATH", ""):
+            lend()
+            from cuda_build_ext._model.build_isolation import PIP_BUILD_FOLDER
+
+            if PIP_BUILD_FOLDER in os.environ.get("PYTHONPATH", ""):
                 advice = "\n  cause: pip hides torch from a build\n  fix:  add --no-build-isolation"
         elif isinstance(error, (ImportError, OSError, RuntimeError)):
             lend()

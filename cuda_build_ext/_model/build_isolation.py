@@ -1,0 +1,12 @@
+"""The names of the temporary folders in which installers run an isolated build."""
+
+import re
+from collections.abc import Iterable
+
+PIP_BUILD_FOLDER = "pip-build-env-"
+
+
+def is_isolated(path_parts: Iterable[str]) -> bool:
+    """Whether a path leads through a build environment of pip, `python -m build` or uv."""
+    pattern = rf"{PIP_BUILD_FOLDER}.*|build-env-.*|builds-v\d+"
+    return any(re.fullmatch(pattern, part) for part in path_parts)
