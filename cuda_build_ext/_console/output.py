@@ -1,7 +1,8 @@
-"""Where a front's messages go."""
+"""Make the reporter for standard error, or for another stream."""
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import IO
 
@@ -13,11 +14,12 @@ def reporter_for(
 ) -> Reporter:
     target = stream or sys.stderr
     is_terminal = not quiet and getattr(target, "isatty", bool)()
+    can_redraw = is_terminal and os.environ.get("TERM") not in ("dumb", "unknown")
     lead = "\r" if stream and is_terminal else ""  # over the spinner that pip draws meanwhile
     return Reporter(
         lambda text: write_message(lead + text, stream),
         verbose=verbose,
         quiet=quiet,
         tools=tools,
-        terminal=target if is_terminal else None,
+        terminal=target if can_redraw else None,
     )

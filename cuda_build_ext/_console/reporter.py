@@ -1,8 +1,9 @@
-"""Where a build's messages go."""
+"""Print a build's messages, or hand them to an application's `logging` handlers."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,8 +11,11 @@ from typing import IO
 
 from .._model.errors import BuildError
 
+_LOGGER = logging.getLogger("cuda_build_ext")
+
 
 def encodable(text: str, stream: IO[str]) -> str:
+    """The text, with escapes for the characters that the stream can't encode."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -23,7 +27,11 @@ def write_message(text: str, stream: IO[str] | None = None) -> None:
 
 
 class Reporter:
-    """Says each thing once, however many extensions it applies to."""
+    """Says each thing once, however many extensions it applies to.
+
+    A handler on the logger `cuda_build_ext` takes the place of printing, and that logger's level
+    then takes the place of `verbose` and `quiet`.
+    """
 
     def __init__(
         self,
@@ -39,11 +47,12 @@ class Reporter:
         self._quiet = quiet
         self._shows_tools = tools
         self._said: set[str] = set()
-        self.terminal = terminal  # where a live bar may be drawn
+        self.terminal = None if _LOGGER.handlers else terminal  # where a live bar may be drawn
         self.last_spoke = 0.0
 
     @contextlib.contextmanager
     def diverted(self, write: Callable[[str], object]) -> Iterator[None]:
+        """Print through another function for a while."""
         usual, self._write = self._write, write
         try:
             yield
@@ -51,19 +60,17 @@ class Reporter:
             self._write = usual
 
     def detail(self, message: str) -> None:
-        if self._verbose:
-            self._once(message)
+        self._once(logging.DEBUG, message, self._verbose)
 
     def info(self, message: str) -> None:
-        if self._verbose or not self._quiet:
-            self._once(message)
+        self._once(logging.INFO, message, self._verbose or not self._quiet)
 
     def notice(self, message: str) -> None:
-        """Said even when quiet."""
-        self._once(message)
+        """Like `info`, but printed even when quiet."""
+        self._once(logging.INFO, message, True)
 
     def warn(self, message: str) -> None:
-        self._once(f"warning: {message}")
+        self._once(logging.WARNING, message, True)
 
     def concern(self, problem: BuildError, *, strict: bool) -> None:
         """A problem that a build can survive: a warning, or an error under `strict`."""
@@ -74,11 +81,23 @@ class Reporter:
         self.warn(str(problem))
 
     def tool_output(self, text: str) -> None:
-        if self._shows_tools and text.strip():
-            self._write(text.rstrip("\n") + "\n")
+        """Pass on what a compiler printed."""
+        if text.strip():
+            self._emit(logging.INFO, text.rstrip("\n"), "", self._shows_tools)
 
-    def _once(self, message: str) -> None:
+    def _once(self, level: int, message: str, is_shown: bool) -> None:
         if message not in self._said:
             self._said.add(message)
+            prefix = "cuda-build-ext: " + "warning: " * (level == logging.WARNING)
+            self._emit(level, message, prefix, is_shown)
+
+    def _emit(self, level: int, message: str, prefix: str, is_shown: bool) -> None:
+        # setuptools gives the root logger handlers that print, which would repeat each message.
+        streams = (getattr(handler, "stream", None) for handler in logging.root.handlers)
+        if _LOGGER.handlers or (
+            logging.root.handlers and {sys.stdout, sys.stderr}.isdisjoint(streams)
+        ):
+            _LOGGER.log(level, "%s", message)
+        if is_shown and not _LOGGER.handlers:
             self.last_spoke = time.monotonic()
-            self._write(f"cuda-build-ext: {message}\n")
+            self._write(f"{prefix}{message}\n")

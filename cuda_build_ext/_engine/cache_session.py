@@ -1,10 +1,9 @@
-"""The state of each source and binary during a build, and their dealings with the cache."""
+"""The cache as one build uses it."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from .._cache.depfiles import parse_depfile, parse_link_trace
@@ -15,49 +14,9 @@ from .._cache.manifest import Files, Manifest
 from .._cache.store import Store, digest_of
 from .._config.environment import Environment
 from .._console.reporter import Reporter
-from .._model.plan import BuildPlan, CompileCommand, ExtensionPlan
-from .._steps import compile as plain
-from .._steps.step import CompileSteps, Step
-
-
-@dataclass(eq=False)
-class SourceState:
-    """One source of one binary."""
-
-    compile: CompileCommand
-    extension: ExtensionPlan
-    folder: str
-    key: Key | None = None
-    route: CompileSteps | None = None  # none when the cache had the object
-    is_fast: bool = False
-    fell_back: bool = False
-
-    @property
-    def object(self) -> str:
-        return os.path.join(self.folder, plain.OBJECT)
-
-    @property
-    def steps(self) -> tuple[Step, ...]:
-        return self.route.steps if self.route else ()
-
-    def remove_intermediates(self) -> None:
-        """They are tens of megabytes for each source."""
-        for path in Path(self.folder).iterdir():
-            if path.name != plain.OBJECT and path.is_file():
-                path.unlink()
-
-    def move_aside(self) -> None:
-        """To a new folder: a launcher's server may still be writing into the old one."""
-        self.folder += "+"
-        os.mkdir(self.folder)
-
-
-@dataclass(eq=False)
-class ExtensionState:
-    extension: ExtensionPlan
-    staged: str
-    units: list[SourceState] = field(default_factory=list)
-    link: Step | None = None
+from .._model.plan import BuildPlan, ExtensionPlan
+from .._steps.link import trace_file
+from .state import ExtensionState, SourceState
 
 
 class CacheSession:
@@ -102,10 +61,7 @@ class CacheSession:
 
     def keep_object(self, unit: SourceState, output: str) -> None:
         def observe(files: Files) -> list[Manifest]:
-            assert unit.route is not None
-            listed = [
-                path for depfile in unit.route.depfiles for path in parse_depfile(_text(depfile))
-            ]
+            listed = [path for depfile in unit.depfiles for path in parse_depfile(_text(depfile))]
             if not listed:
                 raise UncacheableError("no full list of its inputs was made")
             installed = [each.root for each in (self._framework, unit.extension.toolkit) if each]
@@ -123,7 +79,7 @@ class CacheSession:
 
     def keep_binary(self, product: ExtensionState, output: str) -> None:
         def observe(files: Files) -> list[Manifest]:
-            traced = parse_link_trace(_text(plain.trace_file(product.staged)))
+            traced = parse_link_trace(_text(trace_file(product.staged)))
             return [link_manifest(product.extension.link, self._lasting(traced), files)]
 
         self._keep(
@@ -144,7 +100,7 @@ class CacheSession:
 
     def manifests(self, product: ExtensionState) -> list[Manifest] | None:
         """All that the binary depends on, unless some of that can't be tracked."""
-        made = [product.staged, *(unit.object for unit in product.units)]
+        made = [product.staged, *(unit.object for unit in product.sources)]
         if not self._manifests.keys() >= set(made):
             return None
         return list({id(each): each for path in made for each in self._manifests[path]}.values())
@@ -167,7 +123,7 @@ class CacheSession:
         )
 
     def _link_key(self, product: ExtensionState) -> Key | None:
-        objects = [unit.object for unit in product.units]
+        objects = [unit.object for unit in product.sources]
         return self._key(
             product.extension.name, lambda keys: keys.for_link(product.extension, objects)
         )

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
-from .._cache.keys import untracked_flag
 from .._config.environment import Environment
 from .._config.settings import Settings
 from .._console.reporter import Reporter
+from .._fastpath.eligibility import CXX_SUFFIXES
+from .._model.gcc_args import Trait
 from .._model.plan import CompileCommand
 from .._model.release import Release
 from .._model.toolchain import Compiler, Launcher, Unusable
 from .._probe import launcher as probe
 
-# Their results depend on the machine that compiles, or on files that the launcher doesn't see.
-_LOCAL_ONLY = re.compile(r"=native\b|^-fplugin|^-fsanitize.*list=|^-Wa,|^-x")
-# From this release, nvcc's dry run has a word that sccache takes for the input file.
+# From this release, nvcc's dry run has an argument that sccache takes for the input file.
 _NVCC_CONFUSES_SCCACHE = Release(13, 3)
 # It knows cicc and ptxas from the first. The second fails on nvcc's PTX-only targets.
 _SCCACHE_KNOWS_STEPS, _SCCACHE_MISREADS_NVCC = Release(0, 10), Release(0, 18)
 
 
-def is_wanted(settings: Settings) -> bool:
+def wants_launcher(settings: Settings) -> bool:
     return settings.launcher not in (None, "off") and not settings.verify
 
 
 class LauncherSession:
+    """Says which compiles may go through the launcher, and warns once if it fails."""
+
     def __init__(self, settings: Settings, environment: Environment, reporter: Reporter) -> None:
         self._settings = settings
         self._environment = environment
@@ -36,8 +36,9 @@ class LauncherSession:
         self.launcher: Launcher | None = None
 
     def connect(self, compiler: Compiler) -> None:
+        """Find the launcher that the settings name, and check that it works."""
         settings = self._settings
-        if not (settings.launcher and is_wanted(settings)):
+        if not (settings.launcher and wants_launcher(settings)):
             return
         found = probe.describe(settings.launcher, settings.launcher_timeout, self._environment)
         if isinstance(found, Unusable):
@@ -57,25 +58,26 @@ class LauncherSession:
     def remote_jobs(self) -> int:
         return (self.launcher and self.launcher.cluster_cpus) or 0
 
-    def for_steps(self, compile: CompileCommand) -> Launcher | None:
-        """The launcher, if it may have this source's preprocessed text."""
-        words = [word for flag in compile.flags for word in (flag, *flag.split("=", 1)[1:])]
-        is_local = untracked_flag(compile.flags) or any(map(_LOCAL_ONLY.search, words))
-        return None if is_local else self.launcher
+    def for_steps(self, command: CompileCommand) -> Launcher | None:
+        """The launcher, if it may have this source's preprocessed translation units."""
+        kept_here = Trait.UNTRACKED | Trait.LOCAL
+        return (
+            None if any(option.traits & kept_here for option in command.options) else self.launcher
+        )
 
-    def for_plain(self, compile: CompileCommand) -> Launcher | None:
+    def for_plain(self, command: CompileCommand) -> Launcher | None:
         """The launcher, if it may have this source when the fast path doesn't take it."""
-        launcher = self.for_steps(compile)
-        if launcher is None or compile.toolkit is None:
-            return launcher if compile.source.endswith((".cpp", ".cc", ".cxx")) else None
+        launcher = self.for_steps(command)
+        if launcher is None or command.toolkit is None:
+            return launcher if command.source.endswith(CXX_SUFFIXES) else None
         why = ""
         if launcher.kind == "ccache":
             why = "ccache misses edits that only one of nvcc's passes sees"
         elif launcher.kind == "sccache" and (
-            compile.toolkit.release >= _NVCC_CONFUSES_SCCACHE
+            command.toolkit.release >= _NVCC_CONFUSES_SCCACHE
             or launcher.release >= _SCCACHE_MISREADS_NVCC
         ):
-            why = f"sccache {launcher.release} misreads the steps of nvcc {compile.toolkit.release}"
+            why = f"sccache {launcher.release} misreads the steps of nvcc {command.toolkit.release}"
         if why:
             self._reporter.info(f"plain nvcc runs without the launcher: {why}")
         return None if why else launcher
@@ -85,6 +87,7 @@ class LauncherSession:
         self._warn(why)
 
     def finish(self) -> None:
+        """Warn if sccache has silently done without a server during this build."""
         launcher = self.launcher
         if launcher and launcher.kind == "sccache":
             if probe.faults(launcher, self._environment) > self._faults_before:

@@ -7,25 +7,30 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from .._console.progress_bar import ProgressBar
 from .._console.reporter import Reporter
+from .._steps.scheduler import Scheduler
 from .._steps.step import Step
 
 HEARTBEAT = 30  # seconds of silence; CI services end jobs that print nothing
-Tick = Callable[[], None]
 
 
 @dataclass(frozen=True)
-class State:
+class Progress:
     done: int
     total: int
     fraction: float
     elapsed: float
     left: float | None
-    running: tuple[tuple[str, float], ...]  # each label, with its seconds so far
+    running: tuple[tuple[str, str], ...]  # each step's time so far, and its label
+
+    def __str__(self) -> str:
+        left = "" if self.left is None else f", about {_clock(self.left + 1)} left"
+        return f"{self.done}/{self.total} steps, {_clock(self.elapsed)}{left}"
 
 
-def state_of(steps: Sequence[Step], jobs: int, started: float, now: float) -> State:
-    """The time left comes from the pace of the finished steps, weighed by their kind."""
+def measure(steps: Sequence[Step], jobs: int, started: float, now: float) -> Progress:
+    """Estimate the time left from the pace of the finished steps, by their weights."""
     done = [step for step in steps if step.result]
     spent = {step: now - step.started for step in steps if step.started and not step.result}
     weight_done = sum(step.weight for step in done)
@@ -39,43 +44,45 @@ def state_of(steps: Sequence[Step], jobs: int, started: float, now: float) -> St
             if not step.result
         }
         ends: dict[Step, float] = {}
-        for step, seconds in needs.items():  # each is listed after those that it waits for
-            ends[step] = seconds + max((ends.get(each, 0) for each in step.after), default=0)
+        for step, seconds in needs.items():  # a step is listed after those that it waits for
+            ends[step] = seconds + max((ends.get(earlier, 0) for earlier in step.after), default=0)
         left = max(sum(needs.values()) / jobs, max(ends.values(), default=0))
-    running = tuple((step.label, seconds) for step, seconds in spent.items())
-    return State(len(done), len(steps), fraction, now - started, left, running)
+    running = tuple((_clock(seconds), step.label) for step, seconds in spent.items())
+    return Progress(len(done), len(steps), fraction, now - started, left, running)
 
 
-def clock(seconds: float) -> str:
+def _clock(seconds: float) -> str:
     return f"{int(seconds) // 60}:{int(seconds) % 60:02}"
 
 
-def summary(state: State) -> str:
-    left = "" if state.left is None else f", about {clock(state.left + 1)} left"
-    return f"{state.done}/{state.total} steps, {clock(state.elapsed)}{left}"
-
-
 @contextlib.contextmanager
-def showing(
-    steps: Sequence[Step], jobs: int, reporter: Reporter, *, is_dumb: bool
-) -> Iterator[Tick]:
-    """Yields a function to call a few times a second."""
+def showing(scheduler: Scheduler, reporter: Reporter) -> Iterator[Callable[[], None]]:
+    """Yield a function that updates the display, to be called several times a second."""
     started = time.monotonic()
+    remote = f", and {scheduler.remote_jobs} on the cluster" * bool(scheduler.remote_jobs)
+    reporter.detail(f"running steps, up to {scheduler.jobs} at a time{remote}")
 
-    def state() -> State:
-        return state_of(steps, jobs, started, time.monotonic())
+    def current() -> Progress:
+        jobs = scheduler.jobs + scheduler.remote_jobs
+        return measure(scheduler.steps, jobs, started, time.monotonic())
 
     def beat() -> None:
         if time.monotonic() - max(started, reporter.last_spoke) >= HEARTBEAT:
-            now = state()
-            labels = [label for label, _ in now.running]
+            now = current()
+            labels = [label for _, label in now.running]
             more = f" and {len(labels) - 3} more" if len(labels) > 3 else ""
-            reporter.info(f"{summary(now)}; running {', '.join(labels[:3])}{more}")
+            reporter.info(f"{now}; running {', '.join(labels[:3])}{more}")
 
-    if reporter.terminal is None or is_dumb:
+    def draw() -> None:
+        now = current()
+        bar.draw(now.fraction, str(now), now.running)
+
+    if reporter.terminal is None:
         yield beat
-    else:
-        from .progress_bar import live_bar
-
-        with live_bar(reporter) as draw:
-            yield lambda: draw(state())
+        return
+    bar = ProgressBar(reporter.terminal)
+    try:
+        with reporter.diverted(bar.replace_with):
+            yield draw
+    finally:
+        bar.replace_with("")

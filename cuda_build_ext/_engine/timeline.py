@@ -1,32 +1,41 @@
-"""A build's steps in the Trace Event format, which Perfetto opens."""
+"""Write a build's steps in the Trace Event format, which Perfetto opens."""
 
 from __future__ import annotations
 
 import json
 import shlex
 from collections.abc import Iterable
+from pathlib import Path
 
-from .._steps.step import StepResult
+from .._console.reporter import Reporter
+from .._steps.step import Step
 
 
-def trace(results: Iterable[tuple[str, StepResult]], origin: float) -> str:
+def write(path: str, steps: Iterable[Step], origin: float, reporter: Reporter) -> None:
+    """Write the finished steps, with times in microseconds since `origin`."""
     events = []
     lane_ends: list[float] = []
-    timed = (each for each in results if each[1].started)  # a killed step left no times
-    for label, result in sorted(timed, key=lambda each: each[1].started):
-        lane = next(
-            (at for at, end in enumerate(lane_ends) if end <= result.started), len(lane_ends)
-        )
-        lane_ends[lane : lane + 1] = [result.started + result.seconds]
+    ends: dict[Step, float] = {}
+    for step in sorted(steps, key=lambda step: step.started):
+        if step.result is None:
+            continue
+        ready = max([step.added, *(ends[earlier] for earlier in step.after)])
+        ends[step] = step.started + step.result.seconds
+        lane = next((at for at, end in enumerate(lane_ends) if end <= step.started), len(lane_ends))
+        lane_ends[lane : lane + 1] = [ends[step]]
+        details = {
+            "status": step.result.status,
+            "commands": [*map(shlex.join, step.result.commands)],
+            "cpus": step.cpus,
+            "ready": round((ready - origin) * 1e6),
+        }
+        times = {"ts": round((step.started - origin) * 1e6), "dur": int(step.result.seconds * 1e6)}
         events.append(
-            {
-                "name": label,
-                "ph": "X",
-                "pid": 1,
-                "tid": lane + 1,
-                "ts": round((result.started - origin) * 1e6),
-                "dur": int(result.seconds * 1e6),
-                "args": {"status": result.status, "commands": [*map(shlex.join, result.commands)]},
-            }
+            {"name": step.label, "ph": "X", "pid": 1, "tid": lane + 1, **times, "args": details}
         )
-    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}) + "\n"
+    try:
+        Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}) + "\n")
+    except OSError as error:
+        reporter.warn(f"the timeline can't be written: {error}")
+    else:
+        reporter.notice(f"open the timeline {path} at https://ui.perfetto.dev")

@@ -22,15 +22,26 @@ class DevicePass:
     cicc: Argv
     ptxas: tuple[Argv, ...]
 
+    @property
+    def name(self) -> str:
+        return value_after(self.cicc, "-arch")
+
 
 @dataclass(frozen=True)
 class NvccSteps:
+    """nvcc's commands for one source. The first device pass writes the launch stubs."""
+
     variables: dict[str, str]
     preprocess: Argv
     cudafe: Argv
     device_passes: tuple[DevicePass, ...]
     fatbinary: Argv
-    host: Argv
+    host_compiler: Argv  # with its options
+    host_source: str
+    module_id_file: str
+
+    def fatbinary_output(self, option: str) -> str:
+        return next(arg.partition("=")[2] for arg in self.fatbinary if arg.startswith(f"{option}="))
 
 
 def value_after(argv: Argv, flag: str) -> str:
@@ -39,10 +50,11 @@ def value_after(argv: Argv, flag: str) -> str:
     return argv[argv.index(flag) + 1]
 
 
-def parse_dry_run(text: str) -> NvccSteps:
+def parse_dry_run(listing: str) -> NvccSteps:
+    """Sort nvcc's commands by their role. Raises `UnexpectedStepsError` for any that is unknown."""
     variables: dict[str, str] = {}
     commands: dict[str, list[Argv]] = {}
-    for line in text.splitlines():
+    for line in listing.splitlines():
         if not line.startswith("#$ "):
             raise UnexpectedStepsError(f"nvcc said: {line}")
         if assignment := re.match(r"#\$ (\w+)=(.*)", line):
@@ -58,23 +70,29 @@ def parse_dry_run(text: str) -> NvccSteps:
         return found[0]
 
     def feeding(consumer: Argv) -> Argv:
-        made = [
-            each for each in commands.get("preprocess", []) if value_after(each, "-o") in consumer
-        ]
-        return only("preprocess", made)
+        listed = commands.get("preprocess", [])
+        return only("preprocess", [argv for argv in listed if value_after(argv, "-o") in consumer])
 
     def fed_by(cicc: Argv) -> tuple[Argv, ...]:
-        return tuple(each for each in commands.get("ptxas", []) if value_after(cicc, "-o") in each)
+        return tuple(argv for argv in commands.get("ptxas", []) if value_after(cicc, "-o") in argv)
 
-    passes = tuple(
-        DevicePass(feeding(each), each, fed_by(each)) for each in commands.get("cicc", [])
-    )
-    cudafe = only("cudafe++")
-    steps = NvccSteps(variables, feeding(cudafe), cudafe, passes, only("fatbinary"), only("host"))
-    accounted_for = 4 + sum(2 + len(each.ptxas) for each in passes)
-    if not passes or accounted_for != sum(map(len, commands.values())):
+    passes = [DevicePass(feeding(cicc), cicc, fed_by(cicc)) for cicc in commands.get("cicc", [])]
+    accounted_for = 4 + sum(2 + len(device.ptxas) for device in passes)
+    if accounted_for != sum(map(len, commands.values())):
         raise UnexpectedStepsError("nvcc has steps beyond the usual ones")
-    return steps
+    cudafe, host = only("cudafe++"), only("host")
+    stubs = os.sep + value_after(cudafe, "--stub_file_name")
+    writer = only("stub", [d.cicc for d in passes if any(arg.endswith(stubs) for arg in d.cicc)])
+    return NvccSteps(
+        variables,
+        feeding(cudafe),
+        cudafe,
+        tuple(sorted(passes, key=lambda device: device.cicc != writer)),
+        only("fatbinary"),
+        host_compiler=tuple(argument for argument in host[:-3] if argument != "-c"),
+        host_source=value_after(host[::-1], "-o"),
+        module_id_file=value_after(cudafe, "--module_id_file_name"),
+    )
 
 
 def _split(line: str, variables: dict[str, str]) -> Argv:

@@ -1,56 +1,57 @@
-"""The host steps of the fast path when a launcher compiles. These run in worker processes."""
+"""The work of the fast steps that involve a launcher. These functions run in workers."""
 
 from __future__ import annotations
 
+import os
+import shutil
 from collections.abc import Sequence
 
-from .._steps import launcher as launch
-from .._steps.step import CommandRunner
+from .._steps import launcher
+from .._steps.runner import CommandRunner
 from . import safety_checks
-from .actions import SHORTENED, preprocess
-from .context import FastContext
+from .context import SHAKEN, FastContext
 from .dry_run import NvccSteps, value_after
 
 
-def prepare_cxx(context: FastContext, command: Sequence[str], runner: CommandRunner) -> None:
-    *compiler, _, source = command
-    with safety_checks.classify_failure(context, runner):
-        preprocess(
-            context, (*compiler, "-E", source, "-o", context.path(SHORTENED)), "host", runner
-        )
+def run_device_tool(
+    context: FastContext, runner: CommandRunner, input_file: str, argv: Sequence[str]
+) -> None:
+    """Run cudafe++, cicc or ptxas: through sccache if the build has it, and otherwise directly."""
+    if not (context.launcher and context.uses_sccache):
+        runner.run(argv)
+        return
+    # sccache finds the input by its distance from the end, wherever nvcc put it.
+    at = argv.index("-o") if "-o" in argv else len(argv)
+    tool = shutil.which(argv[0], path=runner.variables["PATH"]) or argv[0]
+    options = [option for option in (*argv[1:at], *argv[at + 2 :]) if option != input_file]
+    argv = [os.path.realpath(tool), *options, input_file, *argv[at : at + 2]]
+    folder = runner.root  # cicc's debug information records where it ran
+    if not (context.has_debug_info and "--orig_src_path_name" in argv):
+        folder = context.folder
+        argv = [
+            context.source if before == "--orig_src_path_name" else arg.removeprefix(folder + "/")
+            for arg, before in zip(argv, ["", *argv], strict=False)
+        ]
+    launcher.run(context.launcher, argv, runner, folder)
 
 
-def prepare_front_end(context: FastContext, nvcc: NvccSteps, runner: CommandRunner) -> None:
-    runner.variables.update(nvcc.variables)
-    with safety_checks.classify_failure(context, runner):
-        preprocess(context, nvcc.preprocess, "host", runner)
-        context.make_portable(value_after(nvcc.preprocess, "-o"))
+def front_end(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> None:
+    """Run cudafe++. It writes the module id, as sccache would send no such file to its server."""
+    unit = value_after(nvcc.preprocess, "-o")
+    context.hide_folders(unit)
+    run_device_tool(context, runner, unit, nvcc.cudafe)
 
 
-def front_end(context: FastContext, nvcc: NvccSteps, runner: CommandRunner) -> None:
-    """It writes the module id, as under nvcc: sccache sends no such file to a build server."""
-    runner.variables.update(nvcc.variables)
-    with safety_checks.classify_failure(context, runner):
-        context.launch_tool(runner, nvcc.cudafe, value_after(nvcc.preprocess, "-o"))
+def join(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> None:
+    """Make one translation unit of the host half and the finished device code."""
+    runner.run(nvcc.fatbinary)
+    preprocess = [*nvcc.host_compiler, *context.macro_prefix_maps(), "-E", nvcc.host_source]
+    runner.run([*preprocess, "-o", context.path(SHAKEN)])
 
 
-def host_compiler(nvcc: NvccSteps) -> list[str]:
-    return [word for word in nvcc.host[:-3] if word != "-c"]
-
-
-def prepare_host(context: FastContext, nvcc: NvccSteps, runner: CommandRunner) -> None:
-    runner.variables.update(nvcc.variables)
-    with safety_checks.classify_failure(context, runner):
-        runner.run(nvcc.fatbinary)
-        command = [*host_compiler(nvcc), *context.macro_prefix_maps(), "-E", nvcc.host[-3]]
-        runner.run([*command, "-o", context.path(SHORTENED)])
-
-
-def compile_text(context: FastContext, compiler: Sequence[str], runner: CommandRunner) -> None:
+def compile_host(context: FastContext, runner: CommandRunner, compiler: Sequence[str]) -> None:
     assert context.launcher is not None
-    with safety_checks.classify_failure(context, runner):
-        context.make_portable(context.path(SHORTENED))
-        launch.compile_text(
-            context.launcher, compiler, context.path(SHORTENED), context.object, runner
-        )
-        safety_checks.require_complete(context, runner)
+    unit = context.path(SHAKEN)
+    context.hide_folders(unit)
+    launcher.compile_preprocessed(context.launcher, compiler, unit, context.object, runner)
+    safety_checks.require_complete(context, runner)

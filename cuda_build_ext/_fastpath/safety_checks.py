@@ -11,28 +11,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._steps.step import CommandRunner, StepFailedError
+from .._model.cxx_names import TORCH_NAMESPACES
+from .._steps.diagnostics import located_error
+from .._steps.runner import CommandRunner, StepFailedError
 from .context import FastContext
 
 if TYPE_CHECKING:
     from .tree_shake import TreeShakeResult
 
-_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
-_ERROR = re.compile(
-    r"^(?P<file>.+?)(?:\(\d+\)|:\d+(?::\d+)?): "
-    r"(?:fatal |catastrophic )?error(?: #[\w-]+)?: (?P<says>.*)",
-    re.MULTILINE,
-)
 _QUOTED = re.compile("\"([^\"]*)\"|'([^']*)'|\u2018([^\u2019]*)\u2019")
 # Errors that a removed declaration can cause without being named.
 _INDIRECT = re.compile(r"incomplete|operator|conver|static.assert|ambiguous|never |unused|-Werror")
-_GAP_WARNING = re.compile(
+_MISSING_DEFINITION = re.compile(
     r"used but never defined|declared .static. but never defined|delete-incomplete"
 )
 _MANGLED = re.compile(r"_Z(?:T[VISTH]|GV)?(N[KRO]*)?(?=\d)")
-_TORCH_NAMESPACES = frozenset(
-    ("at", "c10", "c10d", "torch", "caffe2", "pybind11", "ska", "ska_ordered")
-)
+_TORCH_NAMESPACES = (*TORCH_NAMESPACES, "ska", "ska_ordered")
 
 
 def note_removed(context: FastContext, pass_name: str, shortened: TreeShakeResult) -> None:
@@ -54,7 +48,7 @@ def classify_failure(context: FastContext, runner: CommandRunner) -> Iterator[No
     try:
         yield
     except StepFailedError:
-        output = context.with_real_paths(_COLOUR.sub("", runner.result.output))
+        output = context.with_real_paths(runner.result.output)
         runner.result.retry_without_fast_path = not _is_users_error(context, output)
         raise
     finally:
@@ -62,7 +56,9 @@ def classify_failure(context: FastContext, runner: CommandRunner) -> Iterator[No
 
 
 def _is_users_error(context: FastContext, output: str) -> bool:
-    first = _ERROR.search(output)
+    if "set CUDA_BUILD_EXT_FAST=0" in output:
+        return True
+    first = located_error(output)
     if first is None or first["file"].startswith(context.folder) or ".stub.c" in first["file"]:
         return False
     missing = _noted(context, "missing")
@@ -78,8 +74,8 @@ def _is_users_error(context: FastContext, output: str) -> bool:
     return missing.isdisjoint(re.findall(r"\w+\b(?!::)", quoted))
 
 
-def require_no_warning_of_a_gap(runner: CommandRunner) -> None:
-    if _GAP_WARNING.search(runner.result.output):
+def require_no_missing_definition(runner: CommandRunner) -> None:
+    if _MISSING_DEFINITION.search(runner.result.output):
         raise runner.failure("a definition that this file needs was left out")
 
 
@@ -88,7 +84,7 @@ def require_complete(context: FastContext, runner: CommandRunner) -> None:
     removed = _noted(context, "removed")
     if not removed:
         return
-    require_no_warning_of_a_gap(runner)
+    require_no_missing_definition(runner)
     suspects = {
         each for each in _symbols(runner, "-u", context.object) if _may_be_removed(each, removed)
     }

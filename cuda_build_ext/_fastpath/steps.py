@@ -1,4 +1,4 @@
-"""Lay out the steps of the fast path for one source. docs/fast-path.md explains them."""
+"""Lay out the fast path's steps for one source. docs/fast-path.md explains them."""
 
 from __future__ import annotations
 
@@ -6,208 +6,197 @@ import functools
 import os
 import re
 import sysconfig
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from .._cache.keys import has_debug_info
 from .._cache.store import digest_of
-from .._config.environment import Environment
+from .._model.gcc_args import Trait, first_with
 from .._model.plan import BuildPlan, CompileCommand
 from .._model.toolchain import Launcher
-from .._probe.process import run_capture
-from .._steps import compile as plain
+from .._select.jobs import SHORT_PASS, WHOLE_PASS
+from .._steps.compile import WHOLE_PASS_WEIGHT, compile_argv
+from .._steps.runner import CommandRunner
 from .._steps.step import CompileSteps, Step
-from . import actions, eligibility, launcher_actions, verify
+from . import actions, launcher_actions, safety_checks
+from . import verify as verifying
 from .context import FastContext
-from .dry_run import NvccSteps, UnexpectedStepsError, parse_dry_run, value_after
+from .dry_run import DevicePass, NvccSteps, UnexpectedStepsError, parse_dry_run, value_after
 
-
-class NotFastError(Exception):
-    """This source is to be compiled the plain way. The message says why."""
+Action = tuple[Any, ...]  # a function, and the arguments that follow its context and runner
 
 
 @functools.cache
 def fast_path_version() -> str:
-    """Changes with this folder's code, so that a mended fault leaves nothing in the cache."""
+    """A digest of this folder's code, so that a mended fault leaves nothing in the cache."""
     sources = sorted(Path(__file__).parent.rglob("*.py"))
     return digest_of(b"".join(path.read_bytes() for path in sources))[:16]
 
 
-def fast_route(
-    compile: CompileCommand,
+def fast_steps(
+    command: CompileCommand,
     plan: BuildPlan,
-    spec: str,
+    extension: str,
     folder: str,
-    environment: Environment,
     step_cache: tuple[str, str] | None,
     launcher: Launcher | None,
     *,
-    compare: bool,
+    verify: bool,
 ) -> CompileSteps:
-    if why := eligibility.objection(compile):
-        raise NotFastError(why)
-    framework, toolkit = plan.framework, compile.toolkit
-    headers = framework.shortenable_headers if framework else ""
-    if toolkit is None and not (headers and _mentions_folder(compile, headers, plan.root)):
-        raise NotFastError("it doesn't use torch's headers")
-    library_includes = [*compile.compiler.include_dirs, sysconfig.get_path("include")]
-    if toolkit is not None:
-        library_includes += [*toolkit.include_dirs, *toolkit.system_include_dirs]
+    """The steps for a C++ source. For a CUDA source, the one step that works out the others."""
+    framework, toolkit = plan.framework, command.toolkit
     context = FastContext(
-        source=compile.source,
+        source=command.source,
+        argv=tuple(compile_argv(command, plan.root, folder)),
         folder=folder,
-        object=os.path.join(folder, plain.OBJECT),
-        torch_include=headers,
+        torch_include=framework.shortenable_headers if framework else "",
         torch_libraries=framework.library_dirs if framework else (),
-        library_includes=(*library_includes, *(framework.cuda_include_dirs if framework else ())),
-        step_cache=None if compare else step_cache,
+        library_includes=(
+            *command.compiler.include_dirs,
+            sysconfig.get_path("include"),
+            *((*toolkit.include_dirs, *toolkit.system_include_dirs) if toolkit else ()),
+            *(framework.cuda_include_dirs if framework else ()),
+        ),
+        step_cache=None if verify else step_cache,
         launcher=launcher,
-        has_debug_info=has_debug_info(compile),
+        has_debug_info=first_with(Trait.DEBUG_INFO, command.options) is not None,
     )
-    command = plain.command(compile, plan.root, folder)
     if toolkit is None:
-        return _cxx_route(context, command, compare=compare)
-    try:
-        return _cuda_route(context, command, spec, plan.root, environment, compare=compare)
-    except UnexpectedStepsError as why:
-        raise NotFastError(why) from None
+        return _cxx_steps(_Graph(context, {}, []), verify=verify)
+    action = partial(_cuda_steps, context, extension, verify)
+    # Its own work is slight, but the whole compile waits for it.
+    return CompileSteps((Step(f"{command.source} (dry run)", action, weight=0.01, chain=100),))
 
 
-def _mentions_folder(compile: CompileCommand, folder: str, root: str) -> bool:
-    included = (os.path.join(root, flag[2:]) for flag in compile.flags if flag.startswith("-I"))
-    return os.path.abspath(folder) in map(os.path.abspath, included)
+@dataclass
+class _Graph:
+    """The steps of one source, as they are added."""
+
+    context: FastContext
+    variables: dict[str, str]  # those that nvcc would set for its tools
+    steps: list[Step]
+
+    def add(
+        self,
+        name: str,
+        action: Action,
+        *after: Step,
+        weight: float = 1,
+        is_remote: bool = False,
+    ) -> Step:
+        label = f"{self.context.source} ({name})" if name else self.context.source
+        memory = WHOLE_PASS if weight >= WHOLE_PASS_WEIGHT else int(SHORT_PASS * min(1, 2 * weight))
+        run = partial(_run_action, self.context, self.variables, action)
+        self.steps.append(Step(label, run, after, weight, memory, is_remote=is_remote))
+        return self.steps[-1]
 
 
-def _cxx_route(context: FastContext, command: list[str], *, compare: bool) -> CompileSteps:
+def _run_action(
+    context: FastContext, variables: dict[str, str], action: Action, runner: CommandRunner
+) -> None:
+    function, *arguments = action
+    runner.variables.update(variables)
+    with safety_checks.classify_failure(context, runner):
+        function(context, runner, *arguments)
+
+
+def _cxx_steps(graph: _Graph, *, verify: bool) -> CompileSteps:
+    context = graph.context
     if context.launcher:
-        first = Step(
-            f"{context.source} (shorten)",
-            partial(launcher_actions.prepare_cxx, context, command),
-            weight=0.4,
-        )
-        action = partial(launcher_actions.compile_text, context, command[:-2])
-        last = Step(context.source, action, (first,), is_remote=True)
-        return CompileSteps((first, last), (context.depfile("host"),))
-    steps = [Step(context.source, partial(actions.compile_cxx, context, command))]
-    if compare:
-        action = partial(verify.compare_cxx, context, command)
-        steps.append(Step(f"{context.source} (verify)", action, tuple(steps)))
-    return CompileSteps(tuple(steps), (context.depfile("host"),), (1,) if compare else ())
+        first = graph.add("tree shake", (actions.preprocess_cxx,), weight=0.4)
+        graph.add("", (launcher_actions.compile_host, context.argv[:-2]), first, is_remote=True)
+    else:
+        graph.add("", (actions.compile_cxx,), weight=1.4)
+    if verify:
+        graph.add("verify", (verifying.compare_cxx,), graph.steps[-1], weight=WHOLE_PASS_WEIGHT)
+    return CompileSteps(tuple(graph.steps), (context.depfile("host"),))
 
 
-def _cuda_route(
-    context: FastContext,
-    command: list[str],
-    spec: str,
-    root: str,
-    environment: Environment,
-    *,
-    compare: bool,
+def _cuda_steps(
+    context: FastContext, extension: str, verify: bool, runner: CommandRunner
 ) -> CompileSteps:
-    nvcc = _dry_run(
-        [*command, "--keep", "--keep-dir", context.folder, "-o", context.object], root, environment
-    )
-    module_id = value_after(nvcc.cudafe, "--module_id_file_name")
-    first: tuple[Step, ...] = ()
-    if compare:
-        action = partial(verify.compile_plain, context, command, module_id)
-        first = (Step(f"{context.source} (plain, to verify)", action),)
+    """Ask nvcc for its commands, and make steps of them. This runs in a worker."""
+    keep = ["--keep", "--keep-dir", context.folder, "-o", context.object]
+    runner.result.retry_without_fast_path = True
+    runner.run([*context.argv, *keep, "--dryrun", "-Wno-deprecated-gpu-targets"])
+    listing, runner.result.output, runner.result.commands = runner.result.output, "", []
+    try:
+        nvcc = parse_dry_run(listing)
+    except UnexpectedStepsError as why:
+        raise runner.failure(str(why)) from None
+    graph = _Graph(context, nvcc.variables, [])
+    if verify:
+        weight = WHOLE_PASS_WEIGHT * (len(nvcc.device_passes) + 1)
+        graph.add("plain, to verify", (verifying.compile_plain, nvcc), weight=weight)
     else:
-        Path(module_id).write_text(_module_id(spec, context.source))
+        Path(nvcc.module_id_file).write_text(_module_id(extension, context.source))
+    lay_out = _sccache_steps if context.uses_sccache else _launcher_steps
+    (lay_out if context.launcher else _local_steps)(graph, nvcc)
+    if verify:
+        compare = (verifying.compare_cuda, nvcc)
+        graph.add("verify", compare, graph.steps[-1], weight=WHOLE_PASS_WEIGHT)
+    names = ["host", *(device.name for device in nvcc.device_passes)]
+    return CompileSteps(tuple(graph.steps), tuple(map(context.depfile, names)))
 
-    if context.shares_device_steps:
-        action = partial(launcher_actions.prepare_front_end, context, nvcc)
-        first = (_step(context, "shorten", action, weight=0.4),)
-        action = partial(launcher_actions.front_end, context, nvcc)
-        front_end = _step(context, "front end", action, *first, weight=0.6, is_remote=True)
-    else:
-        front_end = _step(
-            context, "front end", partial(actions.host_front_end, context, nvcc), *first
-        )
-    has_module_id = (front_end,) if context.shares_device_steps else first
-    passes = [
-        _device_steps(context, nvcc, n, has_module_id) for n in range(len(nvcc.device_passes))
+
+def _local_steps(graph: _Graph, nvcc: NvccSteps) -> None:
+    """The host half is compiled while the device passes still run."""
+    front_end, writes_stubs = _local_passes(graph, nvcc)
+    graph.add("host", (actions.compile_host, nvcc), front_end, writes_stubs)
+    graph.add("assemble", (actions.assemble, nvcc), *graph.steps, weight=0.05)
+
+
+def _launcher_steps(graph: _Graph, nvcc: NvccSteps) -> None:
+    """Only the host compile goes through the launcher."""
+    _local_passes(graph, nvcc)
+    _add_launched_host(graph, nvcc)
+
+
+def _sccache_steps(graph: _Graph, nvcc: NvccSteps) -> None:
+    """Preprocessing and tree shaking stay here, and every compiler goes through sccache."""
+    first = graph.add("tree shake", (actions.preprocess, nvcc.preprocess, "host"), weight=0.4)
+    action = (launcher_actions.front_end, nvcc)
+    front_end = graph.add("front end", action, first, weight=0.6, is_remote=True)
+    for device in nvcc.device_passes:
+        preprocess = (actions.preprocess, device.preprocess, device.name)
+        first = graph.add(f"tree shake {device.name}", preprocess, weight=0.4)
+        cicc = (actions.run_cicc, device)
+        ptx = graph.add(device.name, cicc, first, front_end, weight=0.6, is_remote=True)
+        _add_ptxas(graph, device, ptx)
+    _add_launched_host(graph, nvcc)
+
+
+def _local_passes(graph: _Graph, nvcc: NvccSteps) -> tuple[Step, Step]:
+    """Add nvcc's passes. Returns the host pass, and the device pass that writes the stubs."""
+    before = tuple(graph.steps)
+    front_end = graph.add("front end", (actions.front_end, nvcc), *before)
+    to_ptx = [
+        _add_ptxas(graph, device, graph.add(device.name, (actions.make_ptx, device), *before))
+        for device in nvcc.device_passes
     ]
-    # The host code includes the launch stubs that one of the device passes writes.
-    stub = os.path.join(context.folder, value_after(nvcc.cudafe, "--stub_file_name"))
-    stubs = [value_after(each.cicc, "--stub_file_name") for each in nvcc.device_passes]
-    if stub not in stubs:
-        raise UnexpectedStepsError("no device pass writes the launch stubs")
-    passes.insert(0, passes.pop(stubs.index(stub)))
-    steps = [*first, front_end, *passes[0][0]]
-    if not context.launcher:
-        action = partial(actions.compile_host, context, nvcc)
-        steps.append(_step(context, "host", action, front_end, steps[-1], weight=0.6))
-    steps += [each for to_ptx, _ in passes[1:] for each in to_ptx]
-    steps += [each for _, to_cubins in passes for each in to_cubins]
-    if context.launcher:  # it takes no `-S`, so the host half waits for the device code
-        action = partial(launcher_actions.prepare_host, context, nvcc)
-        steps.append(_step(context, "join", action, *steps, weight=0.1))
-        action = partial(
-            launcher_actions.compile_text, context, launcher_actions.host_compiler(nvcc)
-        )
-        steps.append(_step(context, "host", action, steps[-1], weight=0.6, is_remote=True))
-    else:
-        steps.append(
-            _step(
-                context, "assemble", partial(actions.assemble, context, nvcc), *steps, weight=0.05
-            )
-        )
-    if compare:
-        steps.append(
-            _step(context, "verify", partial(verify.compare_cuda, context, nvcc), steps[-1])
-        )
-    names = ["host", *map(str, range(len(passes)))]
-    return CompileSteps(tuple(steps), tuple(map(context.depfile, names)), (1,) if compare else ())
+    return front_end, to_ptx[0]
 
 
-def _device_steps(
-    context: FastContext, nvcc: NvccSteps, number: int, after: tuple[Step, ...]
-) -> tuple[list[Step], list[Step]]:
-    """Those that make one virtual target's PTX, and those that make machine code from it."""
-    device, is_remote = nvcc.device_passes[number], context.shares_device_steps
-    name = value_after(device.cicc, "-arch")
-    if is_remote:
-        action = partial(actions.prepare_device_text, context, nvcc, number)
-        to_ptx = [_step(context, f"shorten {name}", action, weight=0.4)]
-        action = partial(actions.compile_device_text, context, nvcc, number)
-        to_ptx.append(_step(context, name, action, *to_ptx, *after, weight=0.6, is_remote=True))
-    else:
-        to_ptx = [_step(context, name, partial(actions.make_ptx, context, nvcc, number), *after)]
-    to_cubins = []
+def _add_ptxas(graph: _Graph, device: DevicePass, to_ptx: Step) -> Step:
     for ptxas in device.ptxas:
-        action = partial(actions.make_cubin, context, nvcc, number, ptxas)
-        label = f"ptxas {ptxas[1]}"
-        to_cubins.append(_step(context, label, action, to_ptx[-1], weight=0.1, is_remote=is_remote))
-    return to_ptx, to_cubins
+        action = (actions.make_cubin, value_after(device.cicc, "-o"), ptxas)
+        graph.add(f"ptxas {ptxas[1]}", action, to_ptx, weight=0.2, is_remote=to_ptx.is_remote)
+    return to_ptx
 
 
-def _step(
-    context: FastContext,
-    name: str,
-    action: partial[None],
-    *after: Step,
-    weight: float = 1,
-    is_remote: bool = False,
-) -> Step:
-    return Step(f"{context.source} ({name})", action, after, weight, is_remote)
+def _add_launched_host(graph: _Graph, nvcc: NvccSteps) -> None:
+    """A launcher takes no `-S`, so the host half must wait for the device code."""
+    joined = graph.add("join", (launcher_actions.join, nvcc), *graph.steps, weight=0.1)
+    graph.add("host", (launcher_actions.compile_host, nvcc.host_compiler), joined, is_remote=True)
 
 
-def _dry_run(command: list[str], root: str, environment: Environment) -> NvccSteps:
-    answer = run_capture(
-        [*command, "--dryrun", "-Wno-deprecated-gpu-targets"], environment, folder=root
-    )
-    if not answer.ok:
-        raise UnexpectedStepsError(answer.last_line)
-    return parse_dry_run(answer.text)
-
-
-def _module_id(spec: str, source: str) -> str:
-    """It tells apart the file-local names of a binary's sources, in the form that nvcc's has.
+def _module_id(extension: str, source: str) -> str:
+    """A name that tells apart the file-local symbols of an extension's sources, in nvcc's form.
 
     nvcc's own comes from the front end, which every device pass would have to wait for, and
     depends on the project's folder.
     """
     name = re.sub(r"\W", "_", os.path.basename(source), flags=re.ASCII)
-    digest = digest_of([spec, source])
+    digest = digest_of([extension, source])
     return f"_{digest[:8]}_{len(name)}_{name}_{digest[8:16]}"

@@ -7,42 +7,42 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from .._steps.step import CommandRunner, StepFailedError
-from .actions import SHORTENED
+from .._steps.runner import CommandRunner, StepFailedError
 from .assembly import differences
-from .context import FastContext
+from .context import SHAKEN, FastContext
 from .dry_run import NvccSteps
 
 _PLAIN = "plain"
 
 
-def compile_plain(
-    context: FastContext, command: Sequence[str], module_id: str, runner: CommandRunner
-) -> None:
-    """Runs first, and lends its module id to the fast steps, so that all names are the same."""
+def compile_plain(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> None:
+    """Run plain nvcc first, and lend its module id to the fast steps, so that all names agree."""
     folder = context.path(_PLAIN)
     os.makedirs(folder, exist_ok=True)
     # -cuda stops before the host compiler.
-    phase = ["-cuda" if word == "-c" else word for word in command]
+    phase = ["-cuda" if argument == "-c" else argument for argument in context.argv]
     runner.run([*phase, "--keep", "--keep-dir", folder, "-o", os.path.join(folder, "host.ii")])
-    shutil.copyfile(os.path.join(folder, os.path.basename(module_id)), module_id)
+    shutil.copyfile(_plain_twin(nvcc.module_id_file), nvcc.module_id_file)
 
 
-def compare_cuda(context: FastContext, nvcc: NvccSteps, runner: CommandRunner) -> None:
-    created = next(word for word in nvcc.fatbinary if word.startswith("--create="))
-    ours = Path(created.partition("=")[2])
-    if ours.read_bytes() != Path(context.folder, _PLAIN, ours.name).read_bytes():
+def compare_cuda(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> None:
+    ours = nvcc.fatbinary_output("--create")
+    if Path(ours).read_bytes() != Path(_plain_twin(ours)).read_bytes():
         raise runner.failure(_mismatch(context, "the device code"))
-    *compiler, ours_text, _, _ = (word for word in nvcc.host if word != "-c")
-    plain_text = os.path.join(context.folder, _PLAIN, os.path.basename(ours_text))
-    _compare_host(context, compiler, ours_text, plain_text, runner)
+    _compare_host(
+        context, nvcc.host_compiler, nvcc.host_source, _plain_twin(nvcc.host_source), runner
+    )
 
 
-def compare_cxx(context: FastContext, command: Sequence[str], runner: CommandRunner) -> None:
-    *compiler, _, source = command
+def compare_cxx(context: FastContext, runner: CommandRunner) -> None:
+    *compiler, _, source = context.argv
     whole = context.path("whole.ii")
     runner.run([*compiler, "-E", source, "-o", whole])
-    _compare_host(context, compiler, context.path(SHORTENED), whole, runner)
+    _compare_host(context, compiler, context.path(SHAKEN), whole, runner)
+
+
+def _plain_twin(path: str) -> str:
+    return os.path.join(os.path.dirname(path), _PLAIN, os.path.basename(path))
 
 
 def _compare_host(

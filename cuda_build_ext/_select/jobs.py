@@ -1,12 +1,12 @@
-"""Share the CPUs and memory between ninja's jobs and nvcc's threads."""
+"""How many CPUs and how much memory a build may use."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from .._model.toolchain import Resources
 
-# What one compiler pass over torch's headers can take: whole, and shortened.
+# What one compiler pass over torch's headers can take: whole, and tree-shaken.
 WHOLE_PASS = 3 * 1024**3
 SHORT_PASS = 3 * 1024**3 // 2
 # About what a compiler can add between two looks at the free memory.
@@ -15,36 +15,22 @@ RESERVE_PER_JOB = 128 * 1024**2
 
 @dataclass(frozen=True)
 class Budget:
+    """The machine's resources, and the numbers of jobs and nvcc threads that the user has set."""
+
     resources: Resources
-    jobs: int | None = None  # the user's overrides
+    jobs: int | None = None
     threads: int | None = None
 
+    @property
+    def max_jobs(self) -> int:
+        return self.jobs or self.resources.cpus
+
     def slots(self, memory_per_pass: int = WHOLE_PASS) -> int:
-        """How many compiler passes may run at once."""
+        """How many compiler passes fit at once."""
         return max(1, min(self.resources.cpus, self.resources.memory // memory_per_pass))
 
-    def halved(self) -> Budget:
-        """For the rest of a build in which memory ran out."""
-        return replace(self, jobs=max(1, (self.jobs or self.slots()) // 2))
-
     def nvcc_threads(self, files: int, targets: int) -> int:
-        """For one plain nvcc, when `files` sources are to be compiled."""
-        if self.threads:
-            return self.threads
+        """The threads for each of `files` sources, where another builder runs nvcc."""
         # A low MAX_JOBS is how people rein a build in, so it bounds the threads too.
-        slots = min(self.slots(), self.jobs or self.slots())
-        return max(1, min(targets, slots // max(files, 1)))
-
-    def ninja_jobs(self, whole_passes: list[int]) -> int:
-        """`whole_passes` has the number of threads of each plain compile."""
-        if self.jobs:
-            return self.jobs
-        slots = self.slots(WHOLE_PASS if whole_passes else SHORT_PASS)
-        # The most jobs that stay within the slots even when the widest ones meet.
-        jobs = 0
-        for threads in sorted(whole_passes, reverse=True):
-            if threads > slots:
-                return max(1, jobs)
-            slots -= threads
-            jobs += 1
-        return jobs + slots
+        slots = min(self.slots(), self.max_jobs)
+        return self.threads or max(1, min(targets, slots // max(files, 1)))

@@ -1,4 +1,4 @@
-"""The plain commands: one compiler run per source, and the link."""
+"""The steps of a plain compile: one run of nvcc or the C++ compiler."""
 
 from __future__ import annotations
 
@@ -10,124 +10,97 @@ from functools import partial
 from pathlib import Path
 
 from .._model.errors import BuildError
-from .._model.nvcc_args import last_value, nvcc_would_mangle, parse_nvcc_args
-from .._model.plan import CompileCommand, ExtensionPlan
+from .._model.nvcc_args import last_value
+from .._model.plan import CompileCommand
 from .._model.release import Release
 from .._model.toolchain import Launcher
 from .._plan.flags import flags_without_threads, needs_wrapper_source
-from . import launcher as launch
-from .response_files import for_gcc
-from .step import CommandRunner, CompileSteps, Step, run_command
+from .._select.jobs import WHOLE_PASS
+from . import launcher as launching
+from .runner import CommandRunner, run_command
+from .step import CompileSteps, Step
 
 THREADS_SINCE = Release(11, 2)
 _SEED_SINCE = Release(13, 0)
 OBJECT = "unit.o"
+WHOLE_PASS_WEIGHT = 3  # parsing torch's headers whole, against parsing them tree-shaken
 
 
-def plain_route(
-    compile: CompileCommand,
+def plain_steps(
+    command: CompileCommand,
     root: str,
     folder: str,
-    threads: int,
     launcher: Launcher | None,
     *,
     reproducible: bool,
 ) -> CompileSteps:
+    """The steps that compile a source into `folder`, as its user would by hand."""
     depfile, output = os.path.join(folder, "plain.d"), os.path.join(folder, OBJECT)
-    argv = command(compile, root, folder)
-    if launcher and compile.toolkit is None:
+    argv = compile_argv(command, root, folder)
+    passes = command.target_count + 2 if command.toolkit else 1
+    step = partial(Step, command.source, weight=passes * WHOLE_PASS_WEIGHT, memory=WHOLE_PASS)
+    listing = ["-MD", "-MF", depfile]
+    if command.toolkit is None:
+        if launcher is None:
+            return CompileSteps(
+                (step(partial(run_command, [*argv, *listing, "-o", output])),), (depfile,)
+            )
         *compiler, _, source = argv
-        text = os.path.join(folder, "unit.ii")
-        preprocess = [*compiler, "-E", source, "-MD", "-MF", depfile, "-o", text]
+        preprocessed = os.path.join(folder, "unit.ii")
+        preprocess = [*compiler, "-E", source, *listing, "-o", preprocessed]
         first = Step(f"{source} (preprocess)", partial(run_command, preprocess), weight=0.1)
-        action = partial(launch.compile_text, launcher, compiler, text, output)
-        return CompileSteps(
-            (first, Step(source, action, (first,), is_remote=True)), (depfile,), (1,)
-        )
-    if launcher and not (
-        reproducible or compile.verbatim_flags or needs_wrapper_source(compile, root)
-    ):
-        # It may list the headers of one pass only, so our own cache can't keep this object.
-        whole = partial(launch.run, launcher, [*argv, "-o", output], folder=root)
-        return CompileSteps((Step(compile.source, whole, is_remote=True),), (), (1,))
-    argv += ["-MD", "-MF", depfile, "-o", output]
-    if compile.toolkit and reproducible and not needs_wrapper_source(compile, root):
+        action = partial(launching.compile_preprocessed, launcher, compiler, preprocessed, output)
+        return CompileSteps((first, step(action, (first,), is_remote=True)), (depfile,))
+
+    is_wrapped = needs_wrapper_source(command, root)
+    if launcher and not (reproducible or command.verbatim_flags or is_wrapped):
+        # A launcher may list the headers of one pass only, so our own cache can't keep this object.
+        whole = partial(launching.run, launcher, [*argv, "-o", output], folder=root)
+        return CompileSteps((step(whole, is_remote=True),))
+    if reproducible and not is_wrapped:
         # nvcc derives names from its input's full path, and from those of its temporary files.
-        at = argv.index("-c") + 1
-        argv[at : at + 1] = [
-            "-x",
-            "cu",
-            os.devnull,
-            "-include",
-            compile.source,
-            "--objdir-as-tempdir",
-        ]
-        if compile.toolkit.release >= _SEED_SINCE:
-            argv.append(f"-frandom-seed={zlib.crc32(os.fsencode(compile.source))}")
-    if compile.toolkit and compile.toolkit.release >= THREADS_SINCE:
-        argv += ["--threads", str(threads)]
-    step = Step(compile.source, partial(run_command, argv))
-    return CompileSteps((step,), (depfile,), (min(threads, compile.target_count),))
+        argv[-1:] = ["-x", "cu", os.devnull, "-include", command.source, "--objdir-as-tempdir"]
+        if command.toolkit.release >= _SEED_SINCE:
+            argv.append(f"-frandom-seed={zlib.crc32(os.fsencode(command.source))}")
+    run = _run_with_threads if command.toolkit.release >= THREADS_SINCE else run_command
+    # nvcc's threads only run targets side by side. The project's own number is an upper bound.
+    bound = last_value(command.options, "-t") or ""
+    threads = min(command.target_count, (bound.isdecimal() and int(bound)) or command.target_count)
+    local = step(partial(run, [*argv, *listing, "-o", output]), max_threads=threads)
+    return CompileSteps((local,), (depfile,))
 
 
-def command(compile: CompileCommand, root: str, folder: str) -> list[str]:
-    """Everything but the output and the threads. May write helper files into `folder`."""
-    if compile.toolkit is None:
-        return [compile.program, *compile.flags, "-c", compile.source]
-    argv = [compile.program]
-    if compile.verbatim_flags:
-        argv += ["-Xcompiler", for_gcc(Path(folder, "flags.rsp"), compile.verbatim_flags)]
-    source = compile.source
-    if needs_wrapper_source(compile, root):
+def _run_with_threads(argv: Sequence[str], runner: CommandRunner) -> None:
+    runner.run([*argv, "--threads", str(runner.threads)])
+
+
+def compile_argv(command: CompileCommand, root: str, folder: str) -> list[str]:
+    """The command line up to `-c SOURCE`. It may name files that this writes into `folder`."""
+    if command.toolkit is None:
+        return [command.program, *command.flags, "-c", command.source]
+    argv = [command.program]
+    if command.verbatim_flags:
+        argv += ["-Xcompiler", response_file(Path(folder, "flags.rsp"), command.verbatim_flags)]
+    source = command.source
+    if needs_wrapper_source(command, root):
         source = _wrapper_source(os.path.join(root, source), folder)
     language = [] if source.endswith(".cu") else ["-x", "cu"]
-    return [*argv, *flags_without_threads(compile), *language, "-c", source]
+    return [*argv, *flags_without_threads(command), *language, "-c", source]
 
 
-def projects_threads(compile: CompileCommand) -> int | None:
-    """The project's own `--threads`, which is an upper bound for ours."""
-    value = last_value(parse_nvcc_args(compile.flags), "-t") if compile.toolkit else None
-    return int(value) or None if value and value.isdigit() else None
+def response_file(path: Path, arguments: Sequence[str]) -> str:
+    """Write arguments for GCC into a file, and return the argument that stands for them."""
+    quoted = ('"' + re.sub(r'(["\\])', r"\\\1", argument) + '"\n' for argument in arguments)
+    path.write_bytes(os.fsencode("".join(quoted)))
+    return f"@{path}"
 
 
 def _wrapper_source(path: str, folder: str) -> str:
+    """Write a source with a plain name, which only includes the one at `path`."""
     if "\n" in path or ('"' in path and ">" in path):
         raise BuildError(f"nvcc can't compile a file whose path is {path!r}", fix="rename it")
-    stand_in = Path(folder, re.sub(r"\W", "_", Path(path).stem, flags=re.ASCII) + ".cu")
-    stand_in.write_bytes(
+    wrapper = Path(folder, re.sub(r"\W", "_", Path(path).stem, flags=re.ASCII) + ".cu")
+    wrapper.write_bytes(
         os.fsencode(f"#include <{path}>\n" if '"' in path else f'#include "{path}"\n')
     )
-    return str(stand_in)
-
-
-def link_step(
-    extension: ExtensionPlan, objects: Sequence[str], output: str, after: Sequence[Step]
-) -> Step:
-    action = partial(_link, extension, list(objects), output)
-    return Step(f"link {extension.name}", action, tuple(after), weight=0.05)
-
-
-def trace_file(output: str) -> str:
-    """Where the link step lists the files that the linker opened."""
-    return output + ".trace"
-
-
-def _link(extension: ExtensionPlan, objects: list[str], output: str, runner: CommandRunner) -> None:
-    link = extension.link
-    if link.device_link_flags is not None and extension.toolkit is not None:
-        flags = [_aliased(flag, output, at) for at, flag in enumerate(link.device_link_flags)]
-        linked = output + ".dlink.o"
-        runner.run([extension.toolkit.nvcc, *objects, *flags, "--objdir-as-tempdir", "-o", linked])
-        objects = [*objects, linked]
-    argv = [link.linker.path, *link.leading_flags, *objects, *link.trailing_flags, "-o", output]
-    Path(trace_file(output)).write_bytes(runner.run([*argv, "-Wl,-t"], capture=True))
-
-
-def _aliased(flag: str, output: str, number: int) -> str:
-    """Reach a library folder whose name nvcc would mangle through a symlink."""
-    if not (flag.startswith("-L") and nvcc_would_mangle(flag)):
-        return flag
-    alias = f"{output}.{number}"
-    if not os.path.lexists(alias):
-        os.symlink(os.path.abspath(flag[2:]), alias)
-    return f"-L{alias}"
+    return str(wrapper)

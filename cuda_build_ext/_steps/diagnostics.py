@@ -11,7 +11,7 @@ import tempfile
 import time
 
 from .._cache.store import Store
-from .._model.errors import CompileError
+from .._model.errors import BuildError, CompileError
 from .._model.hints import diagnose
 from .step import StepResult
 
@@ -21,6 +21,7 @@ _ERROR = re.compile(
     r"|^\w+ (?:error|fatal) *:|cannot find -l|undefined reference|multiple definition"
     r"|undefined hidden symbol|isn't defined"
 )
+_LOCATED = re.compile(r"(?P<file>.+?)[(:](?P<line>\d+)(?:\)|:\d+)?: [\w ]*error[^:]*: (?P<says>.*)")
 # What belongs to the error above it: the quoted source, a caret, how a template was reached.
 _CONTINUES = re.compile(r"\s|.*: note: ")
 _LEADS_HERE = re.compile(r"required from here|^In file included from |^ +from .*:$")
@@ -44,6 +45,11 @@ def first_error(output: str) -> list[str]:
     return [_cut(line) for line in (*shown[:_MAX_LINES], *map(str.strip, origins[-1:]))]
 
 
+def located_error(output: str) -> re.Match[str] | None:
+    """The first error, if it names its `file` and `line`. `says` is the rest of it."""
+    return _LOCATED.match("".join(first_error(output)[:1]))
+
+
 def has_error(output: str) -> bool:
     return any(map(_is_error, _COLOUR.sub("", output).splitlines()))
 
@@ -58,7 +64,8 @@ def _cut(line: str) -> str:
     return line.rstrip() if len(line) <= _MAX_WIDTH else f"{line[:_MAX_WIDTH]}..."
 
 
-def explained(doing: str, result: StepResult, store: Store | None) -> CompileError:
+def compile_error(doing: str, result: StepResult, store: Store | None) -> CompileError:
+    """The error for a failed step: its first diagnostic, any known cause, and its log."""
     log = _write_log(result, store)
     if result.was_killed:
         return CompileError(
@@ -81,9 +88,16 @@ def explained(doing: str, result: StepResult, store: Store | None) -> CompileErr
     )
 
 
+def write_error(error: OSError) -> BuildError:
+    return BuildError(f"the build can't write its files: {error}")
+
+
 def _write_log(result: StepResult, store: Store | None) -> str:
-    """Outside the project, as pip removes its build folder. Pruning the cache removes old ones."""
-    text = "".join(f"$ {shlex.join(each)}\n" for each in result.commands) + "\n" + result.output
+    """Write the step's commands and output to a file, and return its path.
+
+    It lies outside the project, as pip removes its build folder. Pruning removes old ones.
+    """
+    text = "".join(f"$ {shlex.join(argv)}\n" for argv in result.commands) + "\n" + result.output
     logs = store.folder / "logs" if store else None
     for folder in (logs if store and logs and store.prepare_folder(logs) else None, None):
         with contextlib.suppress(OSError):

@@ -1,7 +1,7 @@
-"""Run a compiler through the launcher. This happens in worker processes.
+"""Run a compiler through the launcher. These functions run in workers.
 
-A launcher gets only finished, preprocessed text. So its idea of which headers matter can't make a
-result stale, and no path of the project's is in its key. docs/sharing.md has the one exception.
+A launcher gets only preprocessed translation units. So its idea of which headers matter can't make
+a result stale, and no path of the project's is in its key. docs/sharing.md has the one exception.
 """
 
 from __future__ import annotations
@@ -13,12 +13,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .._config.environment import Environment
+from .._model.gcc_args import Trait, parse_gcc_args, to_arguments
 from .._model.toolchain import Launcher
 from .._probe import launcher as probe
 from .diagnostics import has_error
-from .step import CommandRunner, StepFailedError
+from .runner import CommandRunner, StepFailedError
 
-# Whatever its configuration says, ccache must decide by the text and the compiler's contents.
+# Whatever its configuration says, ccache must decide by its input and the compiler's contents.
 _STRICT_CCACHE = {
     "CCACHE_NODIRECT": "1",
     "CCACHE_NODEPEND": "1",
@@ -27,22 +28,11 @@ _STRICT_CCACHE = {
     "CCACHE_IGNOREOPTIONS": "",
 }
 _UNSET = ("CCACHE_DISABLE", "CCACHE_DIRECT", "CCACHE_DEPEND")
-_WITH_A_VALUE = (
-    "-I",
-    "-D",
-    "-U",
-    "-isystem",
-    "-iquote",
-    "-idirafter",
-    "-include",
-    "-imacros",
-    "-x",
-)
-_FOR_THE_PREPROCESSOR = (*_WITH_A_VALUE, "-Wp,", "-fmacro-prefix-map=")
 _READS_A_FILE = re.compile(rb'\.incbin\b|"\s*\.include\b')
 
 
 def run(launcher: Launcher, argv: Sequence[str], runner: CommandRunner, folder: str) -> None:
+    """Run a compiler through the launcher, and note in the result if the launcher itself fails."""
     variables = {name: value for name, value in runner.variables.items() if name not in _UNSET}
     # sccache may start a server now, which outlives our temporary folder.
     variables["TMPDIR"] = os.path.dirname(runner.variables["TMPDIR"])
@@ -53,9 +43,11 @@ def run(launcher: Launcher, argv: Sequence[str], runner: CommandRunner, folder: 
         if why := _trouble(launcher, runner.variables["TMPDIR"], variables):
             raise runner.failure(why)
 
-    watch = (launcher.timeout, check_servers) if launcher.kind == "sccache" else None
+    check = (launcher.timeout, check_servers) if launcher.kind == "sccache" else None
     try:
-        runner.run([*launcher.command, *argv], folder=folder, variables=variables, watch=watch)
+        runner.run(
+            [*launcher.command, *argv], folder=folder, variables=variables, check_every=check
+        )
     except StepFailedError:
         own = re.sub(r"(?m)^s?ccache: .*", "", runner.result.output)
         # What failed on another machine may not fail here.
@@ -65,7 +57,10 @@ def run(launcher: Launcher, argv: Sequence[str], runner: CommandRunner, folder: 
 
 
 def _trouble(launcher: Launcher, scratch: str, variables: Mapping[str, str]) -> str | None:
-    """A long step is no fault. But meanwhile, a request that needs no work must be answered."""
+    """Why sccache's servers seem to be down, if they do.
+
+    A step may rightly take long, so this asks them for a compile that takes no work.
+    """
     if launcher.cluster_cpus and not probe.cluster_cpus(launcher, Environment(variables)):
         return "its build servers are gone"
     folder = Path(scratch, f"canary{os.getpid()}")
@@ -86,18 +81,19 @@ def _trouble(launcher: Launcher, scratch: str, variables: Mapping[str, str]) -> 
     return None
 
 
-def compile_text(
-    launcher: Launcher, compiler: Sequence[str], text: str, output: str, runner: CommandRunner
+def compile_preprocessed(
+    launcher: Launcher, compiler: Sequence[str], unit: str, output: str, runner: CommandRunner
 ) -> None:
-    """`text` and `output` are files in one folder."""
-    folder = os.path.dirname(text)
-    words = [
-        word
-        for word, before in zip(compiler, ["", *compiler], strict=False)
-        if not word.startswith(_FOR_THE_PREPROCESSOR) and before not in _WITH_A_VALUE
+    """Compile a preprocessed translation unit to `output`, which is in the same folder."""
+    # These name this user's folders, and would only keep others from finding the result.
+    options = [
+        option
+        for option in parse_gcc_args(compiler[1:])
+        if Trait.PREPROCESSOR not in option.traits and option.name != "-x"
     ]
-    if _READS_A_FILE.search(Path(text).read_bytes()):
-        runner.run([*words, "-c", text, "-o", output])
+    argv = [compiler[0], *to_arguments(options), "-c"]
+    if _READS_A_FILE.search(Path(unit).read_bytes()):
+        runner.run([*argv, unit, "-o", output])
     else:
-        names = [os.path.basename(each) for each in (text, output)]
-        run(launcher, [*words, "-c", names[0], "-o", names[1]], runner, folder)
+        names = [os.path.basename(unit), "-o", os.path.basename(output)]
+        run(launcher, [*argv, *names], runner, os.path.dirname(unit))

@@ -1,153 +1,157 @@
-"""Run steps through ninja.
-
-The ninja file holds only step numbers. Commands and paths travel beside it, so no text of a
-user's is ever quoted for ninja or for a shell.
-"""
+"""Run steps in parallel, within the machine's CPUs and memory."""
 
 from __future__ import annotations
 
-import contextlib
-import os
-import pickle
 import selectors
-import shlex
-import shutil
 import signal
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import IO, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import ninja
+from .._console.reporter import Reporter
+from .._probe import resources
+from .._select.jobs import RESERVE_PER_JOB, WHOLE_PASS, Budget
+from .step import Step
+from .worker import Worker, Workers
 
-from .._model.errors import BuildError
-from . import watchdog, worker
-from .step import Step, StepResult
-
-_PYTHON = (sys.executable, "-I", "-S")
-_TICK = 0.25  # seconds
+_TICK = 0.1  # seconds between two looks at the free memory
 
 
-class Jobs(NamedTuple):
-    local: int
-    remote: int = 0
+class Scheduler:
+    """Starts each step once those before it have succeeded, the longest chain first.
 
-
-def run_graph(
-    steps: Sequence[Step],
-    jobs: Jobs,
-    scratch: str,
-    context: tuple[str, Mapping[str, str]],
-    on_done: Callable[[Step], bool],
-    tick: Callable[[], bool],
-) -> None:
-    """Run until all are done or one fails. `context` is the commands' folder and environment.
-
-    After a failure the running steps are waited for. They are ended, and left with no result,
-    when `on_done` or `tick` returns False.
+    Steps can be added and cancelled while others run.
     """
-    folder = Path(tempfile.mkdtemp(prefix="graph", dir=scratch))
-    (folder / "context").write_bytes(pickle.dumps(context))
-    for number, step in enumerate(steps):
-        step.started = step.result = None
-        (folder / f"{number}.step").write_bytes(pickle.dumps(step.action))
-    (folder / "build.ninja").write_bytes(os.fsencode(_ninja_file(steps, jobs)))
 
-    chatter = []
-    was_stopped = False
-    with (
-        (folder / worker.STARTED).open("w+") as started,
-        subprocess.Popen(
-            [*_PYTHON, watchdog.__file__, scratch, _ninja_program(), "-j", str(sum(jobs))],
-            cwd=folder,
-            env={name: value for name, value in context[1].items() if name != "MAKEFLAGS"},
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,  # it must outlive a signal to our process group
-        ) as process,
-    ):
-        assert process.stdin and process.stdout
-        try:
-            for line in _lines(process.stdout):
-                for number in map(int, started.read().split()):
-                    steps[number].started = time.monotonic()
-                goes_on = True
-                if line is None:
-                    goes_on = was_stopped or tick()
-                elif line.startswith(worker.DONE):
-                    number = int(line.removeprefix(worker.DONE))
-                    result = pickle.loads((folder / f"{number}.result").read_bytes())
-                    if not (was_stopped and result.status):
-                        steps[number].result = result
-                        goes_on = on_done(steps[number])
-                else:
-                    chatter.append(line)
-                if not (goes_on or was_stopped):
-                    was_stopped = True
-                    with contextlib.suppress(BrokenPipeError):
-                        process.stdin.write(b"!")
-        except BaseException:
-            process.stdin.close()
-            process.stdout.read()
-            raise
-        status = process.wait()
-    if not was_stopped:
-        _account_for_the_rest(steps, status, chatter, on_done)
+    def __init__(self, workers: Workers, budget: Budget, reporter: Reporter) -> None:
+        self.steps: list[Step] = []  # all that were added, less those that were cancelled
+        self.jobs = budget.max_jobs  # fewer while memory is short
+        self.remote_jobs = 0
+        self._workers, self._budget, self._reporter = workers, budget, reporter
+        self._waiting: list[Step] = []
+        self._running: dict[Step, Worker] = {}  # the oldest first
+        self._paused: set[Step] = set()
 
+    def add(self, steps: Sequence[Step]) -> None:
+        """Add steps, each listed after those that it waits for, and start what can start."""
+        for step in reversed(steps):
+            step.added = time.monotonic()
+            for earlier in step.after:
+                earlier.chain = max(earlier.chain, step.weight + step.chain)
+        self.steps += steps
+        self._queue(steps)
+        self._start_steps()
 
-def _lines(pipe: IO[bytes]) -> Iterator[str | None]:
-    """Each line as it comes, and None a few times a second and at the end."""
-    pending, due = b"", 0.0
-    with selectors.DefaultSelector() as selector:
-        selector.register(pipe, selectors.EVENT_READ)
-        while True:
-            if selector.select(_TICK):
-                if not (chunk := pipe.read(1 << 16)):
-                    break
-                *lines, pending = (pending + chunk).split(b"\n")
-                yield from (line.decode(errors="replace").strip() for line in lines)
-            if time.monotonic() >= due:
-                due = time.monotonic() + _TICK
-                yield None
-    yield None
+    def cancel(self, steps: Iterable[Step]) -> None:
+        """End or drop those of these steps that haven't finished."""
+        unfinished = {step for step in steps if step.result is None}
+        for step in unfinished.intersection(self._running):
+            self._release(step).end()
+        self.steps = [step for step in self.steps if step not in unfinished]
+        self._waiting = [step for step in self._waiting if step not in unfinished]
 
+    def run(self, tick: Callable[[], None]) -> Iterator[Step]:
+        """Yield each step as it finishes. `tick` is called several times a second.
 
-def _account_for_the_rest(
-    steps: Sequence[Step], status: int, chatter: list[str], on_done: Callable[[Step], bool]
-) -> None:
-    crashed = any(line.startswith("Traceback") for line in chatter)
-    for step in steps:
-        if step.result is None and step.started and not crashed:
-            step.result = StepResult(status=-signal.SIGKILL)
-            on_done(step)
-    has_failure = any(step.result and step.result.status for step in steps)
-    if not has_failure and not all(step.succeeded for step in steps):
-        raise BuildError(f"ninja stopped with status {status}", *chatter[-8:])
+        After a step has failed, the caller must cancel those that wait for it.
+        """
+        next_tick = 0.0
+        while self._start_steps():
+            with selectors.PollSelector() as selector:
+                for step, worker in self._running.items():
+                    selector.register(worker.channel, selectors.EVENT_READ, step)
+                finished = [key.data for key, _ in selector.select(_TICK)]
+            if finished and self._collect(finished[0]):
+                self._start_steps()  # first, so that no core waits for the caller
+                yield finished[0]
+            if time.monotonic() >= next_tick:
+                next_tick = time.monotonic() + _TICK
+                self._yield_to_low_memory()
+                tick()
 
+    def _queue(self, steps: Iterable[Step]) -> None:
+        for step in steps:
+            step.started = 0.0
+            self._waiting.append(step)
+        self._waiting.sort(key=lambda step: -(step.weight + step.chain))
 
-def _ninja_file(steps: Sequence[Step], jobs: Jobs) -> str:
-    command = shlex.join([*_PYTHON, worker.__file__]).replace("$", "$$")
-    numbers = {step: number for number, step in enumerate(steps)}
-    lines = ["rule step", f"  command = exec {command} $number", "  description = $number"]
-    if jobs.remote:
-        lines += [f"pool {name}\n  depth = {depth}" for name, depth in jobs._asdict().items()]
-    for step, number in numbers.items():
-        inputs = " ".join(f"{numbers[each]}.result" for each in step.after if each in numbers)
-        lines += [f"build {number}.result: step {inputs}", f"  number = {number}"]
-        if jobs.remote:
-            lines.append(f"  pool = {'remote' if step.is_remote else 'local'}")
-    return "\n".join(lines) + "\n"
+    def _release(self, step: Step) -> Worker:
+        self._paused.discard(step)
+        return self._running.pop(step)
 
+    def _collect(self, step: Step) -> bool:
+        """Take a step's result, or queue the step again and return False."""
+        result = self._release(step).result()
+        if result.was_killed and not step.runs_alone:
+            self._reporter.warn(f"{step.label} was killed, probably for memory; retrying it alone")
+            step.runs_alone = True
+            self.jobs = max(1, (len(self._local()) + 1) // 2)
+            self._queue([step])
+            return False
+        if self.jobs < self._budget.max_jobs and resources.available().memory > WHOLE_PASS:
+            self.jobs += 1
+        step.result = result
+        return True
 
-def _ninja_program() -> str:
-    # With `pip install --target`, the package doesn't know where its program went.
-    beside = Path(ninja.__file__).parents[1] / "bin"
-    for folder in (ninja.BIN_DIR, str(beside), None):
-        if folder != "" and (program := shutil.which("ninja", path=folder)):
-            return program
-    raise BuildError("the ninja program is missing", fix="pip install --force-reinstall ninja")
+    def _is_remote(self, step: Step) -> bool:
+        return step.is_remote and self.remote_jobs > 0
+
+    def _local(self) -> list[Step]:
+        """The steps that are running on this machine, and aren't paused."""
+        return [s for s in self._running if not self._is_remote(s) and s not in self._paused]
+
+    def _start_steps(self) -> bool:
+        """Resume and start as many steps as fit. Returns whether any step is running."""
+        for step, worker in self._running.items():
+            if step in self._paused and len(self._local()) < self.jobs:
+                self._paused.remove(step)
+                worker.signal(signal.SIGCONT)
+        ready = [s for s in self._waiting if all(earlier.succeeded for earlier in s.after)]
+        for position, step in enumerate(ready):
+            if threads := self._threads_for(step, len(ready) - position):
+                self._waiting.remove(step)
+                self._running[step] = self._workers.start(step, threads)
+                # Someone who sets both numbers means that many jobs, of that many threads each.
+                is_fixed = self._budget.jobs and self._budget.threads
+                step.cpus = 1 if is_fixed else max(1, min(threads, step.max_threads))
+                step.started = time.monotonic()
+            elif not self.remote_jobs and len(self._running) >= self.jobs:
+                break
+        return bool(self._running)
+
+    def _threads_for(self, step: Step, ready: int) -> int:
+        """How many threads it may start with, or 0. Idle cores are shared by the `ready` steps."""
+        if self._is_remote(step):
+            return int(sum(map(self._is_remote, self._running)) < self.remote_jobs)
+        budget, local = self._budget, self._local()
+        busy = sum(other.cpus for other in local)
+        memory = budget.resources.memory - sum(other.cpus * other.memory for other in local)
+        fitting = memory // step.memory
+        if any(other.runs_alone for other in (step, *local)) or self._paused:
+            return int(not local)
+        # A number of jobs that the user has chosen overrides our estimates of memory.
+        if local and (busy >= self.jobs or (fitting < 1 and not budget.jobs)):
+            return 0
+        idle = min(min(self.jobs, budget.resources.cpus) - busy, fitting)
+        return budget.threads or max(1, min(step.max_threads, idle // ready))
+
+    def _yield_to_low_memory(self) -> None:
+        """Pause the newest step before the kernel acts: in a container it may kill the whole build.
+
+        A paused step keeps its work, and its memory. Only when the last running step needs that
+        memory too is a paused one ended, to be started again later.
+        """
+        local = self._local()
+        if len(local) + len(self._paused) < 2:
+            return
+        if resources.available().memory > len(local) * RESERVE_PER_JOB:
+            return
+        if len(local) > 1:
+            self._paused.add(local[-1])
+            self._running[local[-1]].signal(signal.SIGSTOP)
+            self.jobs = len(local) - 1
+            plural = "s" * (self.jobs > 1)
+            self._reporter.warn(f"memory is running out; going on with {self.jobs} job{plural}")
+        else:
+            newest = max(self._paused, key=lambda step: step.started)
+            self._release(newest).end()
+            self._queue([newest])

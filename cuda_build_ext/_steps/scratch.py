@@ -1,4 +1,4 @@
-"""The private folder in which one build makes its files, and publishing out of it."""
+"""The temporary folders in which a build makes its files, and publishing out of them."""
 
 from __future__ import annotations
 
@@ -9,19 +9,27 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 
+_owners: dict[str, int] = {}  # the process that made each folder; a forked child inherits this
+
 
 @contextlib.contextmanager
-def scratch_folder() -> Iterator[str]:
+def temporary_folder() -> Iterator[str]:
+    """A private folder, which is removed afterwards: by the watchdog, if a build is killed."""
     # Its name passes through nvcc's shell, so it must be plain.
     parent = os.path.realpath(tempfile.gettempdir())
-    folder = tempfile.mkdtemp(
-        prefix="cuda-build-ext-",
-        dir=parent if re.fullmatch(r"[\w/.+-]+", parent, re.ASCII) else "/tmp",
-    )
+    is_plain = re.fullmatch(r"[\w/.+-]+", parent, re.ASCII)
+    folder = tempfile.mkdtemp(prefix="cuda-build-ext-", dir=parent if is_plain else "/tmp")
+    _owners[folder] = os.getpid()
     try:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+        del _owners[folder]
+
+
+def live_folders() -> list[str]:
+    """The temporary folders that this process has now."""
+    return [folder for folder, owner in _owners.copy().items() if owner == os.getpid()]
 
 
 def publish(source: str, destination: str) -> None:

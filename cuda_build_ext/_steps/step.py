@@ -1,115 +1,60 @@
-"""A step of the graph, and what it has at hand while it runs in its own process."""
+"""A step of a build, and its result."""
 
 from __future__ import annotations
 
-import os
+import re
 import signal
-import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from .response_files import within_limits
+# How GCC, nvcc, Clang and a shell each report that a process under them got SIGKILL.
+_KILLED = re.compile(
+    r"Killed signal terminated|died due to signal 9|unable to execute command: Killed|^Killed$",
+    re.MULTILINE,
+)
 
 
 @dataclass
 class StepResult:
+    """What a worker sends back."""
+
     status: int = 0
     output: str = ""
     commands: list[Sequence[str]] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # for verbose output
-    # A failure that the way of compiling may have caused, and not the source.
-    retry_without_fast_path: bool = False
+    follow_up: CompileSteps | None = None  # further steps, which this one has worked out
+    retry_without_fast_path: bool = False  # the fast path may be at fault, and not the source
     launcher_failed: bool = False
-    started: float = 0.0  # by time.monotonic(), which all processes share
     seconds: float = 0.0
 
     @property
     def was_killed(self) -> bool:
         """Whether the kernel ended it or a process under it, as it does when memory runs out."""
-        signs = (
-            "Killed signal terminated",
-            "died due to signal 9",
-            "unable to execute command: Killed",
-        )
-        is_reported = (
-            any(sign in self.output for sign in signs) or "\nKilled\n" in f"\n{self.output}"
-        )
-        return self.status in (-signal.SIGKILL, 137) or (self.status != 0 and is_reported)
-
-
-class StepFailedError(Exception):
-    """The step's `Result` says why."""
-
-
-class CommandRunner:
-    """Runs a step's commands, with no real shell: each argument arrives as it is."""
-
-    def __init__(self, root: str, variables: Mapping[str, str]) -> None:
-        self.root = root
-        self.variables = dict(variables)
-        self.result = StepResult()
-
-    def run(
-        self,
-        argv: Sequence[str],
-        *,
-        capture: bool = False,
-        folder: str | None = None,
-        variables: Mapping[str, str] | None = None,
-        watch: tuple[float, Callable[[], None]] | None = None,
-    ) -> bytes:
-        """With `capture`, standard output is returned and kept out of the step's output.
-
-        `watch` is a number of seconds, and a check to make that often. It may raise.
-        """
-        self.result.commands.append(argv)
-        try:
-            process = subprocess.Popen(
-                within_limits(argv, self.variables["TMPDIR"]),
-                cwd=folder or self.root,
-                env=variables or self.variables,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE if capture else subprocess.STDOUT,
-            )
-        except OSError as error:
-            raise self.failure(f"{argv[0]}: {error.strerror}") from None
-        stdout, stderr = _outputs(process, watch)
-        self.result.output += (stderr if capture else stdout).decode("utf-8", "backslashreplace")
-        if process.returncode != 0:
-            self.result.status = process.returncode
-            raise StepFailedError
-        return stdout if capture else b""
-
-    def failure(self, message: str) -> StepFailedError:
-        self.result.status = 1
-        self.result.output += message + os.linesep
-        return StepFailedError()
-
-
-def _outputs(
-    process: subprocess.Popen[bytes], watch: tuple[float, Callable[[], None]] | None
-) -> tuple[bytes, bytes]:
-    try:
-        while watch:
-            try:
-                return process.communicate(timeout=watch[0])
-            except subprocess.TimeoutExpired:
-                watch[1]()
-        return process.communicate()
-    finally:
-        process.kill()
+        is_reported = self.status != 0 and _KILLED.search(self.output) is not None
+        return is_reported or self.status in (-signal.SIGKILL, 128 + signal.SIGKILL)
 
 
 @dataclass(eq=False)
 class Step:
+    """One piece of work, which runs in a process of its own."""
+
     label: str
-    # Pickled for the worker, which can import only this package and the standard library.
-    action: Callable[[CommandRunner], object]
+    # Called with a CommandRunner. It is pickled for a worker, which can import only this package
+    # and the standard library.
+    action: Callable[[Any], CompileSteps | None]
     after: tuple[Step, ...] = ()
-    weight: float = 1.0  # its usual share of the time, where parsing a source is 1
+    weight: float = 1.0  # its usual time, where parsing a tree-shaken source takes 1
+    memory: int = 256 * 1024**2  # the bytes that each of its threads may take
+    max_threads: int = 0  # how many it can use, if its command takes a number of threads
     is_remote: bool = False  # it mostly waits for a cluster, if there is one
-    started: float | None = None
+
+    # The scheduler keeps the rest up to date. Times are by time.monotonic().
+    chain: float = 0.0  # the weight of the longest chain of steps that waits for it
+    runs_alone: bool = False
+    cpus: int = 1
+    added: float = 0.0
+    started: float = 0.0
     result: StepResult | None = None
 
     @property
@@ -119,13 +64,7 @@ class Step:
 
 @dataclass(frozen=True)
 class CompileSteps:
-    """The steps that make one object. The last of them writes it."""
+    """The steps that make one object, each after those that it waits for."""
 
     steps: tuple[Step, ...]
-    depfiles: tuple[str, ...]
-    # The threads of each step that reads torch's headers whole, for the memory budget.
-    whole_passes: tuple[int, ...] = ()
-
-
-def run_command(argv: Sequence[str], runner: CommandRunner) -> None:
-    runner.run(argv)
+    depfiles: tuple[str, ...] = ()

@@ -1,46 +1,90 @@
-"""Run one step. ninja starts this file as a script: `worker.py NUMBER`, in the graph's folder."""
+"""Start, signal and wait for the processes that run steps."""
 
 from __future__ import annotations
 
-import gc
+import contextlib
 import os
 import pickle
+import signal
+import socket
+import subprocess
 import sys
-import time
-import traceback
-from pathlib import Path
+from collections.abc import Mapping
 
-DONE = "step done: "
-STARTED = "started"  # a file of step numbers: ninja holds back what a running step prints
-
-
-def main(number: str) -> int:
-    gc.disable()  # a step is short, and makes many small objects that all stay alive
-    sys.path.append(str(Path(__file__).parents[2]))
-    from cuda_build_ext._steps.step import CommandRunner, StepFailedError
-
-    with open(STARTED, "a") as started:
-        started.write(f"{number}\n")
-    root, variables = pickle.loads(Path("context").read_bytes())
-    runner = CommandRunner(root, variables)
-    action = pickle.loads(Path(f"{number}.step").read_bytes())
-    folder = os.getcwd()
-    os.chdir(root)
-    runner.result.started = time.monotonic()
-    try:
-        action(runner)
-    except StepFailedError:
-        pass
-    except OSError as error:
-        runner.failure(str(error))
-    except Exception:
-        runner.failure(traceback.format_exc())
-        runner.result.retry_without_fast_path = True
-    runner.result.seconds = time.monotonic() - runner.result.started
-    Path(folder, f"{number}.result").write_bytes(pickle.dumps(runner.result))
-    print(f"{DONE}{number}", flush=True)
-    return 1 if runner.result.status else 0
+from .._model.errors import BuildError
+from . import scratch, watchdog
+from .runner import CommandRunner
+from .step import Step, StepResult
 
 
-if __name__ == "__main__":
-    os._exit(main(sys.argv[1]))  # freeing every object first would only take time
+class Worker:
+    """The process that runs one step. It leads the process group that the compilers are in."""
+
+    def __init__(self, channel: socket.socket, step: Step, runner: CommandRunner) -> None:
+        self.channel = channel
+        self._pid: int = pickle.loads(channel.recv(64))
+        channel.sendall(pickle.dumps((step.action, runner)))
+
+    def signal(self, number: int) -> None:
+        watchdog.signal_group(self._pid, number)
+
+    def result(self) -> StepResult:
+        """Wait for the result. A worker that ends without one was killed."""
+        try:
+            with self.channel.makefile("rb") as stream:
+                result: StepResult = pickle.load(stream)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            result = StepResult(status=-signal.SIGKILL)
+        self.end()
+        return result
+
+    def end(self) -> None:
+        """End it, and any compiler that it left running."""
+        self.signal(signal.SIGKILL)
+        self.channel.close()
+
+
+class Workers:
+    """Starts workers through the watchdog, which is itself started for the first of them."""
+
+    def __init__(self, root: str, variables: Mapping[str, str]) -> None:
+        self._root = root
+        self._variables = variables
+        self._control, self._watchdogs_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._watchdog: subprocess.Popen[bytes] | None = None
+
+    def start(self, step: Step, threads: int) -> Worker:
+        if self._watchdog is None:
+            script = [
+                sys.executable,
+                "-I",
+                "-S",
+                f"-Xutf8={sys.flags.utf8_mode}",
+                watchdog.__file__,
+            ]
+            with self._watchdogs_end:
+                self._watchdog = subprocess.Popen(
+                    [*script, str(os.getpid()), *scratch.live_folders()],
+                    env=self._variables,
+                    stdin=self._watchdogs_end.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.PIPE,
+                    start_new_session=True,  # it must outlive a signal to our process group
+                )
+        module = getattr(step.action, "func", step.action).__module__
+        channel, workers_end = socket.socketpair()
+        try:
+            with workers_end:
+                socket.send_fds(self._control, [module.encode()], [workers_end.fileno()])
+            return Worker(channel, step, CommandRunner(self._root, self._variables, threads))
+        except (EOFError, OSError):
+            channel.close()
+            printed = self.close().splitlines()[-3:]
+            raise BuildError("the process that starts the compilers has ended", *printed) from None
+
+    def close(self) -> str:
+        """End the watchdog and every worker. Returns what the watchdog printed."""
+        with contextlib.suppress(OSError), self._control, self._watchdogs_end:
+            self._control.send(watchdog.FINISHED, socket.MSG_NOSIGNAL)
+        process, self._watchdog = self._watchdog, None
+        return process.communicate()[1].decode(errors="replace") if process else ""

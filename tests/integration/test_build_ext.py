@@ -56,7 +56,7 @@ def test_a_subclass_can_change_flags_and_use_the_result(project):
 
 def test_c_cython_and_cuda_extensions_share_one_graph(project):
     project.copy_in("c_and_cython")
-    assert len(re.findall(r"running \d+ steps", project.build())) == 1
+    assert len(re.findall("running steps", project.build())) == 1
     assert (
         run([sys.executable, "-c", "import plain, cy; print(cy.answer())"], cwd=project.root)
         == "42\n"

@@ -4,10 +4,12 @@ import os
 import pty
 import re
 import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 from fakes import Transcript
-from projects import function
+from projects import function, run
 
 from cuda_build_ext._engine import progress
 from cuda_build_ext._steps.step import Step, StepResult
@@ -36,11 +38,11 @@ def on_a_terminal(project, **variables):
 def test_a_terminal_gets_a_live_bar_with_the_running_steps(project):
     project.cuda()
     shown = on_a_terminal(project)
-    assert re.search(rb"\d/6 steps, 0:\d\d", shown)
+    assert re.search(rb"\d/\d steps, 0:\d\d", shown)
     assert b"a.cu (front end)" in shown
     assert COLOUR.search(shown)
     plain = on_a_terminal(project, NO_COLOR=1)
-    assert b"/6 steps" in plain
+    assert b" steps, 0:" in plain
     assert not COLOUR.search(plain)
     assert b"\x1b" not in on_a_terminal(project, TERM="dumb")
 
@@ -67,13 +69,12 @@ def test_the_heartbeat_comes_only_after_silence(monkeypatch):
     now = [1000.0]
     monkeypatch.setattr("time.monotonic", lambda: now[0])
     transcript = Transcript()
-    with progress.showing(
-        [Step("a.cu", print, started=1000)], 1, transcript, is_dumb=False
-    ) as tick:
+    scheduler = SimpleNamespace(steps=[Step("a.cu", print, started=1000)], jobs=1, remote_jobs=0)
+    with progress.showing(scheduler, transcript) as tick:
         for _ in range(70):
             now[0] += 1
             tick()
-    assert transcript.lines == [
+    assert transcript.lines[1:] == [
         f"cuda-build-ext: 0/1 steps, {time}; running a.cu\n" for time in ("0:30", "1:00")
     ]
 
@@ -81,7 +82,30 @@ def test_the_heartbeat_comes_only_after_silence(monkeypatch):
 def test_the_time_left_follows_the_pace_the_jobs_and_the_longest_chain():
     done = Step("done", print, result=StepResult(seconds=10))
     waiting = [Step(str(n), print) for n in range(4)]
-    assert progress.state_of(waiting, 2, 0, 10).left is None
-    assert progress.state_of([done, *waiting], 2, 0, 10).left == 20
+    assert progress.measure(waiting, 2, 0, 10).left is None
+    assert progress.measure([done, *waiting], 2, 0, 10).left == 20
     last = Step("last", print, (waiting[0],), weight=0.5)
-    assert progress.state_of([done, *waiting, last], 16, 0, 10).left == 15
+    assert progress.measure([done, *waiting, last], 16, 0, 10).left == 15
+
+
+def test_an_application_captures_the_messages_through_logging(project):
+    preamble = (
+        "import logging; logger = logging.getLogger('cuda_build_ext')\n"
+        "handler = logging.FileHandler('log'); logger.addHandler(handler); logger.propagate = False\n"
+        "handler.setFormatter(logging.Formatter('%(levelname)s %(message)s')); logger.setLevel('INFO')"
+    )
+    project.write("a.cpp", "#warning mind this\n")
+    project.setup(
+        "CppExtension('ext', ['a.cpp'], extra_compile_args={'cx': ['-O1']})", preamble=preamble
+    )
+    assert not re.search("cuda-build-ext|mind this", project.build())
+    logged = (project.root / "log").read_text()
+    assert re.search(r"(?s)WARNING ignoring flags.*INFO compiled a.cpp.*mind this", logged)
+    assert "DEBUG" not in logged
+
+
+def test_a_log_file_on_the_root_logger_gets_the_messages_that_are_printed(tmp_path):
+    code = "import logging, cuda_build_ext; logging.basicConfig(filename='log'); cuda_build_ext.CUDA_HOME"
+    output = run([sys.executable, "-c", code], cwd=tmp_path, env={"CUDA_HOME": "/nowhere"})
+    assert output.count("CUDA_HOME=/nowhere does not exist") == 1
+    assert "WARNING:cuda_build_ext:CUDA_HOME=/nowhere" in (tmp_path / "log").read_text()

@@ -13,7 +13,7 @@ from needs import lacks_privilege
 from projects import REPOSITORY, function, kernel, run, targets_in, toolkit
 
 from cuda_build_ext._cache.store import Store
-from cuda_build_ext._steps import response_files
+from cuda_build_ext._steps import link
 
 
 def test_a_link_beyond_the_systems_limit_for_a_command_line(project):
@@ -33,7 +33,7 @@ def test_more_options_than_gcc_takes_are_named_as_the_cause(project):
 
 
 def test_a_long_device_link(tmp_path, monkeypatch):
-    monkeypatch.setattr(response_files, "LIMIT", 0)
+    monkeypatch.setattr(link, "MAX_COMMAND", 0)
     objects = []
     for name, source in (
         ("a", "extern __device__ int far();\n" + kernel(device="far()")),
@@ -44,16 +44,8 @@ def test_a_long_device_link(tmp_path, monkeypatch):
         objects.append(str(tmp_path / name / "unit.o"))
         run([toolkit().nvcc, "-dc", "-arch=sm_80", tmp_path / f"{name}.cu", "-o", objects[-1]])
     folders = [f"-L{each}" for each in toolkit().library_dirs]
-    argv = [
-        toolkit().nvcc,
-        *objects,
-        "-dlink",
-        "-arch=sm_80",
-        *folders,
-        "-o",
-        str(tmp_path / "linked.o"),
-    ]
-    short = response_files.within_limits(argv, str(tmp_path))
+    flags = ["-dlink", "-arch=sm_80", *folders]
+    short = link.device_link_argv(toolkit().nvcc, objects, flags, str(tmp_path / "linked.o"))
     assert objects[1] not in short
     run(short)
     assert targets_in(tmp_path / "linked.o") == {"sm_80"}

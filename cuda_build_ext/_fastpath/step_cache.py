@@ -1,0 +1,56 @@
+"""Cache the outputs of cicc, ptxas and the host compile, each by its exact input."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from .._cache.store import Store, digest_of
+from .._steps.runner import CommandRunner
+from .context import FastContext
+
+
+def run_cached(
+    context: FastContext,
+    runner: CommandRunner,
+    argv: Sequence[str],
+    given: bytes,
+    outputs: Sequence[str],
+    run: Callable[[Sequence[str]], object],
+) -> None:
+    """Call `run(argv)`, unless the cache has its outputs for these arguments and `given` input."""
+    if context.step_cache is None:
+        run(argv)
+        return
+    store = Store(context.step_cache[0])
+    given = given.replace(os.fsencode(context.folder), b"")
+    key = digest_of([context.step_cache[1], _lasting(argv, context.folder), digest_of(given)])
+    if entry := store.get("steps", key):
+        offset = 0
+        for path, size in zip(outputs, entry.about["sizes"], strict=True):
+            Path(path).write_bytes(entry.payload[offset : offset + size])
+            offset += size
+        runner.result.output += entry.about["output"]
+        runner.result.remarks.append(f"{context.source}: reused {os.path.basename(outputs[0])}")
+        return
+    already_printed = len(runner.result.output)
+    run(argv)
+    made = [Path(path).read_bytes() for path in outputs]
+    about = {"sizes": list(map(len, made)), "output": runner.result.output[already_printed:]}
+    store.put("steps", key, about, b"".join(made))
+
+
+def _lasting(argv: Sequence[str], folder: str) -> list[str]:
+    """The arguments, less those that vary between builds and don't change the output.
+
+    Those are our temporary files; the source's full path, which reaches the output only as debug
+    information; and the list of all targets, which has an effect only through the input.
+    """
+    return [
+        argument
+        for argument, before in zip(argv, ["", *argv], strict=False)
+        if folder not in argument
+        and before != "--orig_src_path_name"
+        and not argument.startswith("-D__CUDA_ARCH_LIST__=")
+    ]

@@ -1,0 +1,170 @@
+"""The scheduler, with real workers. Steps wait for one another's files, so nothing is timed."""
+
+import contextlib
+import os
+import signal
+import sys
+from functools import partial
+
+import fakes
+import psutil
+import pytest
+
+from cuda_build_ext import BuildError
+from cuda_build_ext._model.toolchain import Resources
+from cuda_build_ext._probe import resources
+from cuda_build_ext._select.jobs import Budget
+from cuda_build_ext._steps.compile import _run_with_threads
+from cuda_build_ext._steps.runner import run_command
+from cuda_build_ext._steps.scheduler import Scheduler
+from cuda_build_ext._steps.step import Step
+from cuda_build_ext._steps.worker import Workers
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux", reason="other platforms use torch's builder"
+)
+GIB = 1024**3
+
+
+def shell(name, script=":", *after, **properties):
+    """A step that notes its start and its process id, and then runs a script."""
+    argv = ["sh", "-c", f"echo {name} >> starts; echo $$ > {name}.pid; {script}"]
+    return Step(name, partial(run_command, argv), after, **properties)
+
+
+def until(name):
+    return f"for n in $(seq 3000); do [ -s {name} ] && exit 0; sleep 0.02; done; exit 1"
+
+
+@pytest.fixture
+def schedule(tmp_path):
+    with contextlib.ExitStack() as cleanup:
+
+        def make(cpus, memory=100 * GIB, **overrides):
+            workers = Workers(str(tmp_path), dict(os.environ))
+            cleanup.callback(workers.close)
+            budget = Budget(Resources(cpus, memory), **overrides)
+            scheduler = Scheduler(workers, budget, fakes.Transcript())
+            cleanup.callback(lambda: scheduler.cancel(scheduler.steps))
+            return scheduler
+
+        yield make
+
+
+def finish(scheduler, tick=lambda: None):
+    finished = list(scheduler.run(tick))
+    assert all(step.succeeded for step in finished)
+    return [step.label for step in finished]
+
+
+def running(scheduler):
+    return [step.label for step in scheduler.steps if step.started and not step.result]
+
+
+def test_the_longest_chain_starts_first(schedule):
+    scheduler = schedule(1)
+    head = shell("head", weight=1)
+    scheduler.add(
+        [
+            shell("small", weight=2),
+            shell("large", weight=3),
+            head,
+            shell("tail", ":", head, weight=2.5),
+        ]
+    )
+    assert finish(scheduler) == ["head", "large", "tail", "small"]
+
+
+def test_steps_are_admitted_by_cpus_and_by_memory(schedule):
+    def started(scheduler, sizes):
+        scheduler.add([shell(f"s{n}", memory=size * GIB) for n, size in enumerate(sizes)])
+        return running(scheduler)
+
+    assert started(schedule(2), [1, 1, 1]) == ["s0", "s1"]
+    assert started(schedule(64, 8 * GIB), [3, 3, 3, 1]) == ["s0", "s1", "s3"]
+    assert started(schedule(4, GIB), [3, 3]) == ["s0"]
+    assert started(schedule(1, GIB, jobs=3), [3, 3, 3, 3]) == ["s0", "s1", "s2"]
+
+
+@pytest.mark.parametrize(
+    ("machine", "sources", "threads"),
+    [
+        ({"cpus": 16}, 1, [6]),
+        ({"cpus": 8}, 3, [2, 3, 3]),
+        ({"cpus": 2}, 2, [1, 1]),
+        ({"cpus": 64, "memory": 8 * GIB}, 1, [2]),
+        ({"cpus": 16, "jobs": 2}, 1, [2]),
+        ({"cpus": 1, "jobs": 2, "threads": 5}, 2, [5, 5]),
+    ],
+)
+def test_idle_cores_become_threads(machine, sources, threads, schedule):
+    scheduler = schedule(**machine)
+    action = partial(_run_with_threads, ["echo"])
+    steps = [Step("nvcc", action, memory=3 * GIB, max_threads=6) for _ in range(sources)]
+    scheduler.add(steps)
+    assert len(running(scheduler)) == sources
+    finish(scheduler)
+    assert [step.result.output for step in steps] == [f"--threads {n}\n" for n in threads]
+
+
+def test_steps_are_added_and_cancelled_while_others_run(schedule, tmp_path):
+    scheduler = schedule(3)
+    fails, doomed = shell("fails", f"({until('doomed.pid')}); exit 1"), shell("doomed", "sleep 600")
+    never = shell("never", ":", fails)
+    scheduler.add([shell("patient", until("replacement.pid")), fails, doomed, never])
+    for step in scheduler.run(lambda: None):
+        if step is fails:
+            process = psutil.Process(int((tmp_path / "doomed.pid").read_text()))
+            scheduler.cancel([doomed, never])
+            scheduler.add([shell("replacement")])
+    assert {step.label: step.succeeded for step in scheduler.steps} == {
+        "patient": True,
+        "fails": False,
+        "replacement": True,
+    }
+    assert sorted((tmp_path / "starts").read_text().split()) == [
+        "doomed",
+        "fails",
+        "patient",
+        "replacement",
+    ]
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert process.status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize(("free", "starts"), [(200 * 1024**2, 1), (0, 2)], ids=["low", "exhausted"])
+def test_low_memory_pauses_the_newest_step_and_ends_it_only_as_a_last_resort(
+    free, starts, schedule, tmp_path, monkeypatch
+):
+    scheduler = schedule(2)
+    scheduler.add([shell("old", until("go"), weight=2), shell("new", until("go"))])
+    pid = tmp_path / "new.pid"
+
+    def tick():
+        if (tmp_path / "go").exists() or not (pid.exists() and pid.read_text()):
+            return
+        monkeypatch.setattr(resources, "available", lambda: Resources(2, free))
+        if running(scheduler) == ["old"] or (
+            free and psutil.Process(int(pid.read_text())).status() == "stopped"
+        ):
+            (tmp_path / "go").write_text("now")
+
+    assert finish(scheduler, tick) == ["old", "new"]
+    assert sorted((tmp_path / "starts").read_text().split()) == ["new"] * starts + ["old"]
+
+
+def test_a_killed_step_runs_again_with_nothing_beside_it(schedule, tmp_path):
+    scheduler = schedule(2)
+    victim = shell("victim", "mkdir once 2>/dev/null && kill -9 $$; test -e other.done")
+    scheduler.add([victim, shell("other", f"({until('victim.pid')}); sleep 0.3; touch other.done")])
+    assert finish(scheduler) == ["other", "victim"]
+
+
+def test_a_watchdog_that_is_killed_is_named_and_leaves_no_compiler(schedule):
+    scheduler = schedule(1)
+    scheduler.add([shell("first", until("never")), shell("second")])
+    watchdog = scheduler._workers._watchdog
+    watchdog.send_signal(signal.SIGKILL)
+    scheduler.cancel(scheduler.steps[:1])
+    with pytest.raises(BuildError, match="the process that starts the compilers has ended"):
+        finish(scheduler)
