@@ -58,6 +58,7 @@ __all__ = ["CUDA_HOME", *_HOMES]
 
 
 def __getattr__(name: str) -> object:
+    """Import the module that defines a public name when that name is first used."""
     if name == "CUDA_HOME":
         return importlib.import_module("._compat.helpers", __name__).cuda_home()
     if name == "__version__":

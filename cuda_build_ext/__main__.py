@@ -1,3 +1,5 @@
+"""`python -m cuda_build_ext`, which is the same as the `cuda-build-ext` command."""
+
 import sys
 
 from ._cli import main

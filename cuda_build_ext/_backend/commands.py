@@ -1,4 +1,4 @@
-"""What the backend adds to setuptools' commands. It is mixed into the project's own, if any."""
+"""The backend's additions to setuptools' commands, mixed into the project's own if it has any."""
 
 from __future__ import annotations
 
@@ -21,13 +21,15 @@ from .project import Project, Purpose
 
 
 def install(project: Project) -> None:
+    """Give the project's distribution our command classes and default options."""
     distribution = project.distribution
 
     def set_default(command: str, option: str, value: str) -> None:
         distribution.get_option_dict(command).setdefault(option, ("cuda-build-ext", value))
 
     if project.purpose is not Purpose.SDIST:
-        # Nothing is written into the source tree, and no earlier build's files can be packaged.
+        # Building in a scratch folder keeps the source tree clean, and keeps the files of an
+        # earlier build out of the wheel.
         set_default("build", "build_base", project.scratch)
         set_default("egg_info", "egg_base", project.scratch)
     if tag := metadata.abi3_tag(project.extensions, project.context.framework):
@@ -42,7 +44,7 @@ def install(project: Project) -> None:
 
 
 def _forget_import_checks(distribution: Any) -> None:
-    """Those that an editable install left in the source tree look like packages."""
+    """Remove from `packages` the import checks that an editable install left in the source tree."""
     distribution.set_defaults()
     if distribution.packages:
         folders = distribution.package_dir or {}
@@ -56,9 +58,10 @@ def _forget_import_checks(distribution: Any) -> None:
 
 
 def _builder_bases(own: type) -> tuple[type, ...]:
+    """Return the base classes that join the project's `build_ext` class with ours."""
     if issubclass(own, BuildExtension):
         return (own,)
-    if any(each.__module__ == "torch.utils.cpp_extension" for each in own.__mro__):
+    if any(base.__module__ == "torch.utils.cpp_extension" for base in own.__mro__):
         raise SystemExit(
             "error: this backend builds with its own BuildExtension, and setup.py uses torch's\n"
             "  fix:  from cuda_build_ext import BuildExtension, CppExtension, CUDAExtension"
@@ -68,6 +71,8 @@ def _builder_bases(own: type) -> tuple[type, ...]:
 
 
 class _BuildExt(BuildExtension if TYPE_CHECKING else object):  # type: ignore[misc]
+    """Keeps this machine's folders out of the RPATH, and writes the import checks."""
+
     project: Project
 
     def _describe(self, extension: Extension) -> ExtensionSpec:
@@ -80,6 +85,7 @@ class _BuildExt(BuildExtension if TYPE_CHECKING else object):  # type: ignore[mi
         return replace(spec, base_link_flags=_split_run_paths(spec.base_link_flags)[1])
 
     def run(self) -> None:
+        """Build, and put an import check beside each copy of an extension that uses torch."""
         super().run()
         self.project.has_compiled = bool(self.built)
         record = self.project.record(self.built)
@@ -90,7 +96,7 @@ class _BuildExt(BuildExtension if TYPE_CHECKING else object):  # type: ignore[mi
                     import_check.write(library, name, self.distribution.get_name(), record)
 
     def get_output_mapping(self) -> dict[str, str]:
-        """A strict editable install links each file that is listed here."""
+        """Add the import checks, because a strict editable install links only the listed files."""
         mapping: dict[str, str] = super().get_output_mapping()
         for built, in_place in list(mapping.items()):
             if (check := import_check.path_for(in_place)).exists():
@@ -99,6 +105,8 @@ class _BuildExt(BuildExtension if TYPE_CHECKING else object):  # type: ignore[mi
 
 
 class _BdistWheel:
+    """Adds the build record to the wheel's `.dist-info` folder."""
+
     project: Project
 
     def write_wheelfile(self, wheelfile_base: str, *arguments: Any, **keywords: Any) -> None:

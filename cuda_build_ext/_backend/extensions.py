@@ -25,6 +25,7 @@ _FIRST_STABLE_TORCH = Release(2, 9)
 def make_extension(
     declared: DeclaredExtension, context: BuildContext, *, for_cpu: bool
 ) -> Extension:
+    """Make one extension, with its globs expanded. `for_cpu` picks its CPU variant, if any."""
     variants = [*declared.sources, *(declared.cpu.sources if declared.cpu else ())]
     every_source = _expand(variants, declared.name, "sources")
     if for_cpu and declared.cpu:
@@ -36,7 +37,7 @@ def make_extension(
     extension: Any = (CUDAExtension if is_cuda else CppExtension)(
         declared.name,
         sources,
-        include_dirs=[_existing_folder(each, declared.name) for each in declared.include_dirs],
+        include_dirs=[_existing_folder(folder, declared.name) for folder in declared.include_dirs],
         define_macros=[(name, value if sign else None) for name, sign, value in macros],
         libraries=list(declared.libraries),
         library_dirs=list(declared.library_dirs),
@@ -56,6 +57,7 @@ def make_extension(
 
 
 def _expand(patterns: Iterable[str], name: str, what: str) -> list[str]:
+    """List the files that match these globs. A file's exact name wins over reading it as a glob."""
     found: list[str] = []
     for pattern in patterns:
         for spelled in (glob.escape(pattern), pattern, pattern.replace("\\", "/")):
@@ -71,6 +73,7 @@ def _expand(patterns: Iterable[str], name: str, what: str) -> list[str]:
 
 
 def _existing_folder(folder: str, name: str) -> str:
+    """Return an include folder in the spelling that exists, allowing for Windows' backslashes."""
     for spelled in (folder, folder.replace("\\", "/")):
         if os.path.isdir(spelled):
             return spelled
@@ -78,6 +81,7 @@ def _existing_folder(folder: str, name: str) -> str:
 
 
 def _source_archs(declared: DeclaredExtension, sources: list[str]) -> dict[str, str]:
+    """Map each source to the targets of the first `source-archs` glob that matches it."""
     chosen: dict[str, str] = {}
     for pattern, archs in declared.source_archs:
         matches = set(_expand([pattern], declared.name, "source-archs")).intersection(sources)
@@ -91,6 +95,7 @@ def _source_archs(declared: DeclaredExtension, sources: list[str]) -> dict[str, 
 
 
 def _abi_defines(declared: DeclaredExtension, context: BuildContext, *, is_cuda: bool) -> list[str]:
+    """Return the macros that select Python's limited API and torch's stable ABI."""
     defines = []
     if isinstance(declared.limited_api, Release):
         defines.append("Py_LIMITED_API=0x{:02X}{:02X}0000".format(*declared.limited_api))

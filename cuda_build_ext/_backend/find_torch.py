@@ -1,4 +1,4 @@
-"""Which torch a backend build is for."""
+"""Find the torch that a backend build is for, which build isolation usually hides."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .._console.reporter import write_message
 from .._context import current_settings
 from .._model.build_isolation import is_isolated
 from .._model.errors import BuildError
-from .._probe.target_python import installers_target, named_target, torch_of
+from .._probe.destination import installers_destination, named_destination, torch_of
 from .._probe.torch_install import torch_folder
 
 _EXPLICIT = "-C torch-python=/path/to/the/environment"
@@ -30,14 +30,18 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: Any = None
     ) -> ModuleSpec | None:
-        # Anything but torch only as a last resort, for a setup.py that imports torch.
+        # A setup.py that imports torch needs torch's dependencies too. Those come from the second
+        # finder, which is asked last, so that the build's own requirements win.
         wanted = name == "torch" if self._for_torch else "torch" in sys.modules
         return PathFinder.find_spec(name, [self._site]) if wanted and path is None else None
 
 
 @contextlib.contextmanager
-def target_torch() -> Iterator[BuildError | None]:
-    """Make that torch the one that is found. Yields the error to raise if one is needed in vain."""
+def destination_torch() -> Iterator[BuildError | None]:
+    """Make imports inside this block find the torch of the environment being installed into.
+
+    Yields None, or if there is no torch, the error to raise should the build turn out to need one.
+    """
     folder, problem = _choose()
     if folder is None:
         yield problem
@@ -47,31 +51,34 @@ def target_torch() -> Iterator[BuildError | None]:
     try:
         yield None
     finally:
-        sys.meta_path[:] = [each for each in sys.meta_path if each not in (first, last)]
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder not in (first, last)]
 
 
 def _choose() -> tuple[Path | None, BuildError | None]:
+    """Return torch's folder, or else an error that says why there is none."""
     environment = read_environment()
     named = current_settings(environment).torch_python
     visible = torch_folder()
     if named is None and visible is not None and not is_isolated(visible.parts):
-        return _said(visible, "the build is not isolated"), None
-    target = named_target(named, environment) if named else installers_target(environment)
-    if target is not None and (folder := torch_of(target, environment)):
-        return _said(folder, f"{target.python}, {target.how}"), None
+        return _announced(visible, "the build is not isolated"), None
+    destination = (
+        named_destination(named, environment) if named else installers_destination(environment)
+    )
+    if destination is not None and (folder := torch_of(destination, environment)):
+        return _announced(folder, f"{destination.python}, {destination.how}"), None
     if visible is not None and named is None:
-        return _said(visible, "a build requirement of the project"), None
-    if target is None:
+        return _announced(visible, "a build requirement of the project"), None
+    if destination is None:
         return None, BuildError(
             "this build needs torch, and the installer doesn't tell which environment it is for",
             fix=f"add {_EXPLICIT} to the command, or --no-build-isolation",
         )
     return None, BuildError(
-        f"this build needs torch, and {target.python} ({target.how}) has none",
-        fix=f"{target.python} -m pip install torch, then try again; or add {_EXPLICIT}",
+        f"this build needs torch, and {destination.python} ({destination.how}) has none",
+        fix=f"{destination.python} -m pip install torch, then try again; or add {_EXPLICIT}",
     )
 
 
-def _said(folder: Path, how: str) -> Path:
+def _announced(folder: Path, how: str) -> Path:
     write_message(f"cuda-build-ext: using the torch in {folder.parent} ({how})\n")
     return folder

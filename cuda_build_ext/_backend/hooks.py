@@ -1,4 +1,4 @@
-"""Each hook runs setuptools' own, with our part applied to the distribution just before it acts."""
+"""The backend's hooks. Each calls setuptools' own, and steps in before that runs its commands."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .._model.release import Release
 from .._model.toolchain import Toolkit
 from .._select.toolkit import compiler_wheels
 from . import commands, prebuilt
-from .find_torch import target_torch
+from .find_torch import destination_torch
 from .manylinux import REPAIR_TOOLS, repair
 from .metadata import uses_cuda
 from .project import Project, Purpose
@@ -29,26 +29,35 @@ _SETUPTOOLS_KEYS = ("editable-mode", "editable_mode", "quiet")
 
 
 def get_requires_for_build_sdist(config_settings: Config = None) -> list[str]:
+    """Return the further requirements for building an sdist, which needs no toolkit."""
     with _session(config_settings, Purpose.SDIST):
         return build_meta.get_requires_for_build_sdist(_passed_on(config_settings))
 
 
 def build_sdist(sdist_directory: str, config_settings: Config = None) -> str:
+    """Write an sdist that includes the extensions' headers, and return its file name."""
     with _session(config_settings, Purpose.SDIST):
         return build_meta.build_sdist(sdist_directory, _passed_on(config_settings))
 
 
 def get_requires_for_build_wheel(config_settings: Config = None) -> list[str]:
+    """Return the further requirements for building a wheel.
+
+    They include NVIDIA's compiler wheels if torch has CUDA 13 or newer and no installed toolkit
+    fits, and the repair tools if `manylinux` is set.
+    """
     return _requirements(config_settings, is_editable=False)
 
 
 def get_requires_for_build_editable(config_settings: Config = None) -> list[str]:
+    """Return the further requirements for an editable install, such as NVIDIA's compiler wheels."""
     return _requirements(config_settings, is_editable=True)
 
 
 def prepare_metadata_for_build_wheel(
     metadata_directory: str, config_settings: Config = None
 ) -> str:
+    """Write the `.dist-info` folder without compiling anything, and return its name."""
     with _session(config_settings, Purpose.METADATA):
         return build_meta.prepare_metadata_for_build_wheel(
             metadata_directory, _passed_on(config_settings)
@@ -61,6 +70,7 @@ prepare_metadata_for_build_editable = prepare_metadata_for_build_wheel
 def build_wheel(
     wheel_directory: str, config_settings: Config = None, metadata_directory: str | None = None
 ) -> str:
+    """Build a wheel, or take a matching prebuilt one, and return its file name."""
     with _session(config_settings, Purpose.WHEEL) as project:
         folder = os.path.join(project.scratch, "wheel")
         name = build_meta.build_wheel(folder, _passed_on(config_settings), metadata_directory)
@@ -75,6 +85,7 @@ def build_wheel(
 def build_editable(
     wheel_directory: str, config_settings: Config = None, metadata_directory: str | None = None
 ) -> str:
+    """Build the extensions in the source tree, and return the file name of an editable wheel."""
     with _session(config_settings, Purpose.EDITABLE):
         return build_meta.build_editable(
             wheel_directory, _passed_on(config_settings), metadata_directory
@@ -82,6 +93,7 @@ def build_editable(
 
 
 def _requirements(config_settings: Config, *, is_editable: bool) -> list[str]:
+    """Add the compiler wheels and repair tools, where needed, to setuptools' requirements."""
     with _session(config_settings, Purpose.METADATA) as project:
         context = project.context
         missing = _missing_toolkit(project)
@@ -91,7 +103,8 @@ def _requirements(config_settings: Config, *, is_editable: bool) -> list[str]:
             if not missing:  # otherwise setup.py asked for the nvcc that is about to be installed
                 raise
             requirements = []
-        # A setup.py may list its CUDA extensions only once it sees a toolkit.
+        # A setup.py may list its CUDA extensions only once it sees a toolkit, so only a project
+        # without one is known to need no nvcc.
         if (
             missing
             and not any(map(uses_cuda, project.extensions))
@@ -105,6 +118,7 @@ def _requirements(config_settings: Config, *, is_editable: bool) -> list[str]:
 
 
 def _missing_toolkit(project: Project) -> list[str]:
+    """Return the compiler wheels to install, if no toolkit fits and those wheels would."""
     context, settings = project.context, project.context.settings
     wanted = context.framework.cuda if context.framework else None
     if wanted is None or wanted.major < 13 or settings.skip or settings.cpu_only:
@@ -133,7 +147,7 @@ def _passed_on(config_settings: Config) -> dict[str, Any]:
 
 
 def _our_options(config_settings: Config) -> dict[str, object]:
-    """A key that is given twice arrives as a list, and the last value counts."""
+    """Pick our settings out. A key that is given twice arrives as a list, and the last counts."""
     return {
         name.removeprefix("cuda-build-ext."): value[-1] if isinstance(value, list) else value
         for name, value in (config_settings or {}).items()
@@ -143,11 +157,11 @@ def _our_options(config_settings: Config) -> dict[str, object]:
 
 @contextlib.contextmanager
 def _session(config_settings: Config, purpose: Purpose) -> Iterator[Project]:
-    """Nothing stays patched afterwards, and nothing is patched for any other project."""
+    """Patch setuptools and the import system for one hook, and undo that afterwards."""
     try:
         with (
             installer_options(_our_options(config_settings)),
-            target_torch() as no_torch,
+            destination_torch() as no_torch,
             tempfile.TemporaryDirectory(prefix="cuda-build-ext-") as scratch,
         ):
             project = Project(purpose, current_context(), scratch, no_torch)
@@ -177,9 +191,9 @@ def _before_commands(project: Project) -> contextlib.AbstractContextManager[obje
 
 
 def _discovery_ignoring_native_code() -> contextlib.AbstractContextManager[object]:
-    """setuptools takes `csrc/` for a second package, and then refuses to guess."""
-    folders = [each for each in Path().iterdir() if each.is_dir() and each.name.isidentifier()]
-    native = [each.name for each in folders if _holds_no_python(each)]
+    """Hide folders such as `csrc/` from discovery, which would take them for a second package."""
+    folders = [path for path in Path().iterdir() if path.is_dir() and path.name.isidentifier()]
+    native = [folder.name for folder in folders if _holds_no_python(folder)]
     finder = discovery.FlatLayoutPackageFinder
     excluded = (*finder.DEFAULT_EXCLUDE, *native, *(f"{name}.*" for name in native))
     return mock.patch.object(finder, "DEFAULT_EXCLUDE", excluded)

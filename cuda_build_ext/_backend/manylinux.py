@@ -22,17 +22,18 @@ _PROVIDED = """
 
 
 def repair(wheel: Path, context: BuildContext) -> Path:
+    """Run auditwheel on a wheel, and return the path of the result."""
     folder = wheel.parent / "repaired"
     argv = [sys.executable, "-m", "auditwheel", "repair", "--wheel-dir", str(folder), str(wheel)]
-    argv += [word for pattern in _PROVIDED for word in ("--exclude", pattern)]
+    argv += [argument for pattern in _PROVIDED for argument in ("--exclude", pattern)]
     path = os.pathsep.join([context.environment.get("PATH") or "", sysconfig.get_path("scripts")])
     environment = Environment({**context.environment.variables, "PATH": path})
-    answer = run_capture(argv, environment, timeout=1800)
+    result = run_capture(argv, environment, timeout=1800)
     repaired = list(folder.glob("*.whl"))
-    if not answer.ok or len(repaired) != 1:
+    if not result.ok or len(repaired) != 1:
         raise BuildError(
             "auditwheel couldn't repair the wheel",
-            *answer.text.strip().splitlines()[-3:],
+            *result.text.strip().splitlines()[-3:],
             fix="pip install auditwheel patchelf, and build in a manylinux image",
         )
     return repaired[0]

@@ -1,4 +1,4 @@
-"""What a project's extensions demand of torch and Python, as versions, pins and tags."""
+"""Work out the requirements, version labels and tags that follow from a project's extensions."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ def uses_cuda(extension: Extension) -> bool:
 
 
 def uses_torch(extension: Extension) -> bool:
-    return any(each.startswith(("torch", "c10")) for each in extension.libraries)
+    return any(library.startswith(("torch", "c10")) for library in extension.libraries)
 
 
 def stable_floor(extensions: Sequence[Extension], torch: Framework) -> Release | None:
-    """The oldest torch that can load them all, if they keep to its stable ABI."""
+    """Return the oldest torch that loads all of them, or None if one leaves the stable ABI."""
     floors = []
     for extension in filter(uses_torch, extensions):
         if (target := _macro(extension, "TORCH_TARGET_VERSION")) is not None:
@@ -41,18 +41,23 @@ def torch_requirement(extensions: Sequence[Extension], torch: Framework) -> str:
 
 
 def local_label(extensions: Sequence[Extension], torch: Framework) -> str:
+    """Return a local version label, such as `cu130torch2.14`."""
     has_cuda = any(map(uses_cuda, extensions))
     device = "cu{}{}".format(*torch.cuda) if torch.cuda and has_cuda else "cpu"
     return f"{device}torch{stable_floor(extensions, torch) or torch.release}"
 
 
 def abi3_tag(extensions: Sequence[Extension], torch: Framework | None) -> str | None:
-    """Such as `cp310`, if every extension keeps to Python's limited API."""
+    """Return a tag such as `cp310`, if every extension keeps to Python's limited API."""
     default = int(torch.oldest_python, 16) if torch else None
-    versions = [_macro(each, "Py_LIMITED_API") or default for each in extensions]
-    if not versions or None in versions or not all(each.py_limited_api for each in extensions):
+    versions = [_macro(extension, "Py_LIMITED_API") or default for extension in extensions]
+    if (
+        not versions
+        or None in versions
+        or not all(extension.py_limited_api for extension in extensions)
+    ):
         return None
-    return f"cp3{max(2, *(each >> 16 & 0xFF for each in versions if each))}"
+    return f"cp3{max(2, *(version >> 16 & 0xFF for version in versions if version))}"
 
 
 def _macro(extension: Extension, name: str) -> int | None:

@@ -35,7 +35,7 @@ _INDEX_LINE = re.compile(r"^([0-9a-fA-F]{64}) [ *]?(?:\./)?([\w.+!-]+)\s*$", re.
 
 
 def find(project: Project) -> Path | None:
-    """A checked copy of the wheel. Otherwise says why there is none."""
+    """Fetch and check a matching wheel. If there is none, say why and return None."""
     context = project.context
     pattern, torch = context.settings.prebuilt, context.framework
     if pattern is None or pattern == "off" or torch is None or not project.extensions:
@@ -60,6 +60,7 @@ def find(project: Project) -> Path | None:
 
 
 def _fill_in(pattern: str, project: Project, torch: Framework) -> str:
+    """Replace the placeholders in the `prebuilt` setting."""
     values = {
         "name": project.distribution.get_name(),
         "version": Version(project.distribution.get_version()).public,
@@ -68,13 +69,13 @@ def _fill_in(pattern: str, project: Project, torch: Framework) -> str:
     }
     for name in re.findall(r"\{([^}]*)\}", pattern):
         if name not in values:
-            known = ", ".join(f"{{{each}}}" for each in values)
+            known = ", ".join(f"{{{key}}}" for key in values)
             raise SettingError(f"prebuilt: {{{name}}} is not a placeholder", fix=f"use {known}")
     return re.sub(r"\{(\w+)\}", lambda found: values[found[1]], pattern).rstrip("/")
 
 
 def _candidates(place: str, project: Project) -> list[tuple[str, str]]:
-    """From the output of `sha256sum *.whl`, those that the installer would accept, best first."""
+    """List the hash and name of each wheel in the index that pip would accept, best first."""
     listing = _download(place, INDEX, project, INDEX_LIMIT).read_text("utf-8-sig", errors="replace")
     distribution = project.distribution
     wanted = canonicalize_name(distribution.get_name()), Version(distribution.get_version())
@@ -90,6 +91,7 @@ def _candidates(place: str, project: Project) -> list[tuple[str, str]]:
 
 
 def _download(place: str, name: str, project: Project, limit: int) -> Path:
+    """Copy a file from a URL or folder into the scratch folder, within limits of size and time."""
     if not re.match(r"(?:https?|file)://", place):
         place = Path(place).expanduser().absolute().as_uri()
     url = f"{place}/{urllib.parse.quote(name)}"
@@ -112,6 +114,7 @@ def _download(place: str, name: str, project: Project, limit: int) -> Path:
 
 
 def _check(wheel: Path, digest: str, project: Project, torch: Framework) -> None:
+    """Raise `BuildError` unless this wheel can take the place of a build here."""
     actual = hashlib.sha256()
     with wheel.open("rb") as file:
         while block := file.read(1 << 20):
@@ -132,6 +135,7 @@ def _check(wheel: Path, digest: str, project: Project, torch: Framework) -> None
 
 
 def _record_in(wheel: Path) -> BuildRecord:
+    """Read a wheel's build record."""
     try:
         with zipfile.ZipFile(wheel) as archive:
             for member in archive.infolist():
@@ -144,7 +148,7 @@ def _record_in(wheel: Path) -> BuildRecord:
 
 
 def _check_targets(built: tuple[Arch, ...], project: Project, torch: Framework) -> None:
-    """It must serve every GPU that a build here would."""
+    """Raise `BuildError` unless these targets serve every GPU that a build here would."""
     context = project.context
     typed = ArchList.parse(context.users_list[0] if context.users_list else "native")
     if set(typed.keywords) - {"native"}:

@@ -1,4 +1,4 @@
-"""Our part of a setuptools distribution: its extensions, metadata and commands."""
+"""The project that a backend hook works on: its extensions, metadata and build record."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ from .extensions import make_extension
 
 
 class Purpose(enum.Enum):
+    """What a hook is to produce."""
+
     SDIST = enum.auto()
     METADATA = enum.auto()
     WHEEL = enum.auto()
@@ -32,10 +34,12 @@ class Purpose(enum.Enum):
 
 @dataclass
 class Project:
+    """A setuptools distribution and our state for it, during one hook."""
+
     purpose: Purpose
     context: BuildContext
     scratch: str
-    no_torch: BuildError | None  # why there is none
+    no_torch: BuildError | None  # why torch wasn't found, to be raised if it is needed
     distribution: Any = None
     has_compiled: bool = False
 
@@ -49,10 +53,11 @@ class Project:
         self._add_extensions()
         self._add_metadata()
         if self.purpose in (Purpose.WHEEL, Purpose.EDITABLE) and self.no_torch:
-            if any(metadata.uses_torch(each) and not each.optional for each in self.extensions):
+            if any(metadata.uses_torch(ext) and not ext.optional for ext in self.extensions):
                 raise self.no_torch
 
     def _add_extensions(self) -> None:
+        """Add the extensions of pyproject.toml, and apply the settings `skip` and `cpu-only`."""
         context, settings = self.context, self.context.settings
         declared = declared_extensions(os.getcwd())
         is_sdist = self.purpose is Purpose.SDIST
@@ -61,13 +66,13 @@ class Project:
         is_forced = context.environment.get("FORCE_CUDA") not in (None, "0")
         for_cpu = not is_sdist and (settings.cpu_only or (has_cpu_torch and not is_forced))
         extensions = self.extensions
-        if clash := {each.name for each in extensions} & {each.name for each in declared}:
+        if clash := {ext.name for ext in extensions} & {table.name for table in declared}:
             raise BuildError(f"{min(clash)} is declared in both setup.py and pyproject.toml")
-        for each in declared:
-            if for_cpu and each.cpu:
+        for table in declared:
+            if for_cpu and table.cpu:
                 why = "cpu-only is set" if settings.cpu_only else f"{torch} has no CUDA"
-                context.reporter.warn(f"building the CPU-only variant of {each.name}: {why}")
-            extensions.append(make_extension(each, context, for_cpu=for_cpu))
+                context.reporter.warn(f"building the CPU-only variant of {table.name}: {why}")
+            extensions.append(make_extension(table, context, for_cpu=for_cpu))
         if settings.skip and not is_sdist:
             context.reporter.warn("skip is set: this wheel holds no compiled extension")
             extensions = []
@@ -83,6 +88,7 @@ class Project:
         self.distribution.ext_modules = extensions or None
 
     def _add_metadata(self) -> None:
+        """Require the torch that the extensions are built for, and label the version if asked."""
         distribution, torch = self.distribution, self.context.framework
         if not any(map(metadata.uses_torch, self.extensions)):
             return
@@ -94,16 +100,17 @@ class Project:
                 version = distribution.metadata.get_version()
                 label = metadata.local_label(self.extensions, torch)
                 distribution.metadata.version = f"{version}{'.' if '+' in version else '+'}{label}"
-        others = [each for each in distribution.install_requires or () if each != "torch"]
+        others = [other for other in distribution.install_requires or () if other != "torch"]
         requirements = [*others, requirement]
         distribution.install_requires = distribution.metadata.install_requires = requirements
 
     def record(self, built: Mapping[str, ExtensionPlan]) -> BuildRecord | None:
+        """Make the build record. None if nothing that was built uses torch."""
         torch = self.context.framework
-        extensions = [each for each in self.extensions if each.name in built]
+        extensions = [ext for ext in self.extensions if ext.name in built]
         if torch is None or not any(map(metadata.uses_torch, extensions)):
             return None
-        toolkit = next((each.toolkit for each in built.values() if each.toolkit), None)
+        toolkit = next((plan.toolkit for plan in built.values() if plan.toolkit), None)
         floor = metadata.stable_floor(extensions, torch)
         return BuildRecord(
             torch=torch.version,
@@ -116,14 +123,14 @@ class Project:
         )
 
     def sources_digest(self) -> str:
-        """The same in a checkout and in its sdist, on any machine."""
+        """Hash the sources and options, in a way that is the same for a checkout and its sdist."""
         modules = self.distribution.get_command_obj("build_py")
         modules.ensure_finalized()
-        paths = {path for each in self.extensions for path in project_files(each)}
+        paths = {path for extension in self.extensions for path in project_files(extension)}
         paths.update(modules.get_source_files())
         options = [
-            [each.name, all_flags(each), each.libraries, each.extra_link_args, _own_targets(each)]
-            for each in self.extensions
+            [ext.name, all_flags(ext), ext.libraries, ext.extra_link_args, _own_targets(ext)]
+            for ext in self.extensions
         ]
         contents = {os.path.normpath(path): digest_of(Path(path).read_bytes()) for path in paths}
         return digest_of([contents, repr(options).replace(os.getcwd(), "")])

@@ -16,6 +16,7 @@ _SUBCOMMANDS = (run, doctor, inspect, archs, cache, init)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand and return the exit status. An expected error prints no traceback."""
     parser = argparse.ArgumentParser(prog="cuda-build-ext", description="Build CUDA extensions.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -22,6 +22,7 @@ def add_to(subcommands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Print the targets of the given list, or of a build."""
     context = current_context()
     if arguments.list:
         targets = context.target_chooser.from_list(" ".join(arguments.list), "the list")

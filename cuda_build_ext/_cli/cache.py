@@ -21,6 +21,7 @@ def add_to(subcommands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Prune or clear the cache if asked, and print what it holds."""
     if arguments.size is not None and arguments.action != "prune":
         raise BuildError(
             "--size goes with prune", fix=f"cuda-build-ext cache prune --size {arguments.size}"
@@ -35,11 +36,11 @@ def run(arguments: argparse.Namespace) -> None:
         store.clear()
         limit = 0
     usage = store.usage()
-    total = sum(each.size for each in usage.values())
+    total = sum(used.size for used in usage.values())
     print(f"{'folder':<10}{store.top}")
     print(f"{'size':<10}{readable_size(total)} of {readable_size(settings.cache_size)}")
-    for kind, each in usage.items():
-        print(f"{kind:<10}{each.entries} ({readable_size(each.size)})")
+    for kind, used in usage.items():
+        print(f"{kind:<10}{used.entries} ({readable_size(used.size)})")
     if arguments.action != "show" and total > limit:
         raise BuildError(
             f"some files in {store.folder} could not be removed", fix="check its permissions"

@@ -45,6 +45,7 @@ def add_to(subcommands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Write the project's files, unless any of them is in the way."""
     folder: Path = arguments.folder
     name = arguments.name or folder.resolve().name
     package = re.sub(r"[-.]", "_", name).lower()
@@ -81,12 +82,12 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _is_blocked(path: Path) -> bool:
     return os.path.lexists(path) or any(
-        each.exists() and not each.is_dir() for each in path.parents
+        parent.exists() and not parent.is_dir() for parent in path.parents
     )
 
 
 def _requirement(url: str) -> str:
-    """Never the bare name: on an index, that would be whatever a stranger has published."""
+    """Make a requirement with a URL. A bare name would fetch whatever an index has under it."""
     if os.path.exists(url):
         url = Path(url).resolve().as_uri()
     elif url.endswith(".git") and not url.startswith("git+"):
@@ -100,6 +101,7 @@ def _requirement(url: str) -> str:
 
 
 def _own_origin() -> str:
+    """Return the URL that this package was installed from."""
     for distribution in importlib.metadata.distributions(name="cuda-build-ext"):
         if text := distribution.read_text("direct_url.json"):
             origin = json.loads(text)

@@ -15,21 +15,23 @@ _LABEL_WIDTH = 11
 
 
 def print_rows(rows: Iterable[tuple[str, str]]) -> None:
+    """Print labels and texts in two columns, wrapped on a terminal."""
     width = max(40, shutil.get_terminal_size().columns - _LABEL_WIDTH)
     for label, text in rows:
         # A command stays on one line, to be copied.
         is_whole = label == "fix" or not sys.stdout.isatty()
         wrapped = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
         for line in [text] if is_whole else wrapped:
-            printable = "".join(each if each.isprintable() else "?" for each in line)
+            printable = "".join(char if char.isprintable() else "?" for char in line)
             write_message(f"{label:<{_LABEL_WIDTH}}{printable}\n", sys.stdout)
             label = ""
 
 
 def problem_rows(problems: Sequence[BuildError], label: str = "problem") -> list[tuple[str, str]]:
+    """Turn errors into rows for `print_rows`."""
     rows = []
     for problem in problems:
-        rows += [(label, problem.summary), *(("", each) for each in problem.details)]
+        rows += [(label, problem.summary), *(("", detail) for detail in problem.details)]
         rows += [
             (name, text) for name, text in (("fix", problem.fix), ("log", problem.log)) if text
         ]

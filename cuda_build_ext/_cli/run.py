@@ -23,7 +23,7 @@ from .._model.toolchain import Toolkit
 from .._probe.locations import find_programs, search_path
 
 _HOOK = Path(__file__).parents[1] / "_run" / "site"
-# The command may use another Python than ours, or an isolated environment.
+# The command may use another Python, or an isolated environment, so it can borrow these from ours.
 _LENT = "cuda_build_ext ninja packaging psutil rich markdown_it mdurl pygments tomli"
 
 
@@ -40,14 +40,15 @@ def add_to(subcommands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Replace this process by the command, with the import hook on its `PYTHONPATH`."""
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         fix = "cuda-build-ext run -- pip install --no-build-isolation ."
         raise BuildError("run needs a command", fix=fix)
     context = current_context(quiet=True)
     variables = {**context.environment.variables, **_variables(context, arguments.arch)}
-    program = shutil.which(command[0], path=variables.get("PATH"))
-    if program is None:  # with a shell's exit statuses
+    executable = shutil.which(command[0], path=variables.get("PATH"))
+    if executable is None:  # 126 and 127 are what a shell exits with
         exists = os.path.exists(command[0])
         why = "not a program" if exists else "command not found"
         write_message(f"error: {command[0]}: {why}\n")
@@ -57,17 +58,18 @@ def run(arguments: argparse.Namespace) -> int:
         {"packages": _packages(), "stderr": stderr_forwarding.start(), "torch": torch}
     )
     if sys.platform == "win32":  # where exec starts a new process and returns at once
-        return subprocess.call([program, *command[1:]], env=variables)
+        return subprocess.call([executable, *command[1:]], env=variables)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
-        os.execve(program, command, variables)
+        os.execve(executable, command, variables)
     except OSError as error:
         write_message(f"error: {command[0]}: {error.strerror}\n")
         return 126
 
 
 def _variables(context: BuildContext, arch: str | None) -> dict[str, str]:
+    """Return the environment variables to set for the command."""
     environment, say = context.environment, context.reporter.notice
     paths = filter(None, (str(_HOOK), environment.variables.get("PYTHONPATH")))
     variables = {"PYTHONPATH": os.pathsep.join(paths)}
@@ -93,7 +95,7 @@ def _variables(context: BuildContext, arch: str | None) -> dict[str, str]:
     if "FORCE_CUDA" not in environment.variables and not context.gpus:
         variables["FORCE_CUDA"] = "1"
         say("setting FORCE_CUDA=1, as there is a toolkit and no GPU")
-    if not find_programs("nvcc", environment):  # many a setup.py looks for it there
+    if not find_programs("nvcc", environment):  # many setup.py files look for nvcc on PATH
         folder = os.path.dirname(toolkit.nvcc)
         variables["PATH"] = os.pathsep.join([*search_path(environment), folder])
         say(f"adding {folder} to PATH")
@@ -101,5 +103,6 @@ def _variables(context: BuildContext, arch: str | None) -> dict[str, str]:
 
 
 def _packages() -> dict[str, str]:
+    """Map each package that the command may borrow to the folder that holds it."""
     specs = filter(None, map(importlib.util.find_spec, _LENT.split()))
-    return {each.name: str(Path(each.origin).parents[1]) for each in specs if each.origin}
+    return {spec.name: str(Path(spec.origin).parents[1]) for spec in specs if spec.origin}

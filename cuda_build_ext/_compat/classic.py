@@ -23,16 +23,23 @@ _USUAL_THREADS = 4
 
 
 def get_cuda_bare_metal_version(cuda_dir: str | os.PathLike[str] | None) -> tuple[str, Version]:
-    """The output of `nvcc -V`, and the release in it."""
+    """Return the output of `nvcc -V` for the toolkit in `cuda_dir`, and the release in it.
+
+    None stands for `CUDA_HOME`. Raises `BuildError` if there is no nvcc that works.
+    """
     path = _nvcc_in(cuda_dir)
-    answer = run_capture([path, "-V"], read_environment())
-    if not answer.ok:
-        raise BuildError(f"{path} -V failed: {answer.last_line}", fix="pass a toolkit's top folder")
-    return answer.text, parse_nvcc_version(answer.text)
+    result = run_capture([path, "-V"], read_environment())
+    if not result.ok:
+        raise BuildError(f"{path} -V failed: {result.last_line}", fix="pass a toolkit's top folder")
+    return result.text, parse_nvcc_version(result.text)
 
 
 def check_cuda_torch_binary_vs_bare_metal(cuda_dir: str | os.PathLike[str] | None) -> None:
-    """Raise if this toolkit and torch differ in major. A minor gap warns, unless `strict`."""
+    """Check the toolkit in `cuda_dir` against the CUDA that torch was built with.
+
+    Raises `BuildError` if their major releases differ, if that nvcc doesn't work, or if there is no
+    torch with CUDA. Another minor release gives a warning, or an error under `strict`.
+    """
     context = current_context(quiet=True)
     fix = install_command(require_cuda(context.torch))
     toolkit = nvcc.describe(_nvcc_in(cuda_dir), "cuda_dir", context.environment)
@@ -42,7 +49,7 @@ def check_cuda_torch_binary_vs_bare_metal(cuda_dir: str | os.PathLike[str] | Non
 
 
 def raise_if_cuda_home_none(name: str) -> None:
-    """Raise if there is no toolkit with which to build `name`."""
+    """Raise `BuildError` if `CUDA_HOME` is None. The message says that `name` needs nvcc."""
     if cuda_home() is None:
         context = current_context(quiet=True)
         wanted = require_cuda(context.framework) if context.framework else None
@@ -50,7 +57,10 @@ def raise_if_cuda_home_none(name: str) -> None:
 
 
 def append_nvcc_threads(args: Iterable[str]) -> list[str]:
-    """A new list that ends in `--threads N`, where nvcc has that option and `args` doesn't."""
+    """Return a new list of nvcc flags that ends in `--threads N`, with N chosen for this machine.
+
+    Nothing is added if `args` sets the threads already, or if there is no nvcc with that option.
+    """
     flags = list(args)
     home = cuda_home()
     if home is None or last_value(parse_nvcc_args(flags), "-t") is not None:
@@ -62,7 +72,10 @@ def append_nvcc_threads(args: Iterable[str]) -> list[str]:
 
 
 def get_last_arch_torch() -> str:
-    """The newest target that torch was built for, such as `"sm_120"`."""
+    """Return the newest target that torch was built for, such as `"sm_120"`.
+
+    Raises `BuildError` if there is no torch with CUDA, or if it doesn't list its targets.
+    """
     torch = current_context(quiet=True).torch
     require_cuda(torch)
     if not torch.archs:

@@ -8,6 +8,7 @@ replaced: dict[str, Any] = {}
 
 
 def torchs_own(name: str) -> Any:
+    """Return an attribute of torch's builder as it was before `run` replaced it."""
     from torch.utils import cpp_extension
 
     return replaced.get(name) or getattr(cpp_extension, name)

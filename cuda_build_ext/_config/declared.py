@@ -24,6 +24,8 @@ from .tables import (
 
 @dataclass(frozen=True)
 class CpuVariant:
+    """The keys of an extension's `cpu` table."""
+
     sources: tuple[str, ...] = key((), TEXTS, "In place of the extension's sources.")
     defines: tuple[str, ...] = key((), DEFINES, "In place of its defines.")
     libraries: tuple[str, ...] = key((), TEXTS, "In place of its libraries.")
@@ -40,6 +42,8 @@ CPU_VARIANT = Kind("table", {"$ref": "#/$defs/cpu"}, _cpu_variant)
 
 @dataclass(frozen=True)
 class DeclaredExtension:
+    """The keys of one extension's table."""
+
     name: str = key("", TEXT, "The module's dotted name. Required.")
     sources: tuple[str, ...] = key((), TEXTS, "Files or globs; `**` matches folders. Required.")
     include_dirs: tuple[str, ...] = key((), TEXTS, "Folders to search for headers.")
@@ -66,8 +70,9 @@ class DeclaredExtension:
 
 
 def read_extensions(listed: object, place: str) -> tuple[DeclaredExtension, ...]:
+    """Parse and check the extensions' tables. `place` names them in an error."""
     tables = [listed] if isinstance(listed, Mapping) else listed
-    if not isinstance(tables, list) or not all(isinstance(each, Mapping) for each in tables):
+    if not isinstance(tables, list) or not all(isinstance(table, Mapping) for table in tables):
         raise SettingError(
             f"{place} must be a list of tables",
             fix="start each with [[tool.cuda-build-ext.extensions]]",

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 
 from .._model.errors import SettingError
 
-# Compilers read these behind our back, so they join every cache key. Every other variable
-# that matters becomes part of a command line, which is in the key too.
+# Compilers read these variables themselves, so they are part of every cache key. Every other
+# variable that matters becomes part of a command line, which is in the key too.
 _READ_BY_COMPILERS = """
     CPATH C_INCLUDE_PATH CPLUS_INCLUDE_PATH LIBRARY_PATH COMPILER_PATH GCC_EXEC_PREFIX
     SOURCE_DATE_EPOCH LD_RUN_PATH LDEMULATION GNUTARGET CCC_OVERRIDE_OPTIONS SDKROOT
     CUDAFE_FLAGS PTXAS_FLAGS OCG_FLAGS OPENCC_FLAGS NVVM_FLAGS NVLINK_FLAGS
     INCLUDES SYSTEM_INCLUDES LIBRARIES CICC_PATH NVVMIR_LIBRARY_DIR
 """.split()
-# The first three are put on nvcc's command line instead. The others would redirect depfiles.
+# Variables that compilers don't get. We put the first three on nvcc's command line ourselves, and
+# the others would redirect the depfiles that the cache reads.
 _WITHHELD = """
     NVCC_PREPEND_FLAGS NVCC_APPEND_FLAGS NVCC_CCBIN DEPENDENCIES_OUTPUT SUNPRO_DEPENDENCIES
 """.split()
@@ -25,10 +26,12 @@ RUN_VARIABLE = "CUDA_BUILD_EXT_RUN"  # from `cuda-build-ext run` to the processe
 
 @dataclass(frozen=True, eq=False, repr=False)  # a traceback must not show secrets
 class Environment:
+    """The environment variables as they were when a build started."""
+
     variables: Mapping[str, str]
 
     def get(self, name: str) -> str | None:
-        """A variable that is empty counts as not set."""
+        """Return a variable's value. One that is blank counts as not set."""
         return self.variables.get(name, "").strip() or None
 
     @property
@@ -36,13 +39,14 @@ class Environment:
         return self.get(RUN_VARIABLE) is not None
 
     def words(self, name: str) -> tuple[str, ...]:
+        """Split a variable such as `CFLAGS` into arguments, as a shell would."""
         try:
             return tuple(shlex.split(self.get(name) or ""))
         except ValueError as error:
             raise SettingError(f"{name}={self.get(name)!r} can't be split: {error}") from None
 
     def count(self, name: str) -> int | None:
-        """A number of jobs or threads. Zero, like no value, leaves the choice to us."""
+        """Read a number of jobs or threads. Zero, like no value, gives None."""
         text = self.get(name)
         if text is None:
             return None
@@ -61,9 +65,11 @@ class Environment:
         return (setting, "the setting archs") if setting else None
 
     def read_by_compilers(self) -> dict[str, str]:
+        """Return the variables that are set and that change what a compiler does."""
         return {name: self.variables[name] for name in _READ_BY_COMPILERS if name in self.variables}
 
     def for_compilers(self) -> dict[str, str]:
+        """Return the variables with which to run a compiler."""
         passed = {name: value for name, value in self.variables.items() if name not in _WITHHELD}
-        # ccache misses edits that only one of nvcc's passes sees, so it must not answer for one.
+        # ccache misses edits that only one of nvcc's passes sees, so it is turned off for them.
         return {**passed, "CCACHE_DISABLE": "1"}

@@ -45,7 +45,7 @@ def read_settings(
     project: str | None = None,
     options: Mapping[str, object] | None = None,
 ) -> Settings:
-    """The environment overrides `options`, which override the project's pyproject.toml."""
+    """Read the settings. Variables override `options`, which override pyproject.toml."""
     settings = Settings()
     if project is not None:
         table = {name: value for name, value in _project_table(project).items() if name != _LISTED}
@@ -64,7 +64,7 @@ def read_settings(
 
 
 def _users_cache(environment: Environment) -> str:
-    """Only Linux has a cache, and a library for this would take a tenth of a warm JIT load."""
+    """Return the default cache folder. A library for this would slow a warm JIT load down."""
     named = environment.get("XDG_CACHE_HOME") or ""
     return os.path.join(named if os.path.isabs(named) else "~/.cache", "cuda-build-ext")
 
@@ -80,6 +80,7 @@ def declared_extensions(project: str) -> tuple[DeclaredExtension, ...]:
 
 
 def _project_table(project: str) -> Mapping[str, Any]:
+    """Read `[tool.cuda-build-ext]`. Empty if the file or the table is missing."""
     # Imported here, as a warm JIT load has 50 ms and reads no project.
     if sys.version_info >= (3, 11):
         import tomllib

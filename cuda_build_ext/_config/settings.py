@@ -11,8 +11,10 @@ from .tables import ARCHS, RELEASE, SECONDS, SIZE, SWITCH, TEXT, key, read_table
 VARIABLE_PREFIX = "CUDA_BUILD_EXT_"
 
 
-@dataclass(frozen=True, eq=False, repr=False)  # each costs a warm JIT load half a millisecond
+@dataclass(frozen=True, eq=False, repr=False)  # generating these would slow a warm JIT load
 class Settings:
+    """Every setting, with its default, its type and its line in the manual."""
+
     archs: str | None = key(None, ARCHS, "GPU targets. `TORCH_CUDA_ARCH_LIST` sets this too.")
     force_archs: str | None = key(
         None, ARCHS, "GPU targets that override the project's own. `run --arch` sets this."
@@ -50,4 +52,5 @@ class Settings:
     )
 
     def updated(self, values: Mapping[str, object], place: Callable[[str], str]) -> Settings:
+        """Return a copy with these values parsed. `place` names a key in an error."""
         return replace(self, **read_table(Settings, values, place))

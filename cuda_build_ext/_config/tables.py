@@ -23,24 +23,27 @@ class TypedNumber(str):
 
 
 class Kind(NamedTuple):
+    """The type of a key: its name in the manual, its JSON schema and its parser."""
+
     label: str
     schema: Mapping[str, object]
     parse: Callable[[object], object]
 
 
 def key(default: object, kind: Kind, description: str) -> Any:
+    """Declare a dataclass field as a key of its table."""
     return field(default=default, metadata={"kind": kind, "description": description})
 
 
 def key_names(table: type) -> list[str]:
-    return [each.name.replace("_", "-") for each in fields(table)]
+    return [column.name.replace("_", "-") for column in fields(table)]
 
 
 def read_table(
     table: type, values: Mapping[str, object], place: Callable[[str], str]
 ) -> dict[str, Any]:
     """The parsed values, by field. `place` names where a key was written, for an error."""
-    kinds = {each.name: each.metadata["kind"] for each in fields(table)}
+    kinds = {column.name: column.metadata["kind"] for column in fields(table)}
     parsed = {}
     for written, value in values.items():
         name = written.lower().replace("-", "_")
@@ -56,6 +59,7 @@ def read_table(
 
 
 def unknown_key(place: str, written: str, known: Iterable[str]) -> SettingError:
+    """Make the error for a key that doesn't exist, suggesting the closest that does."""
     known = list(known)
     close = difflib.get_close_matches(written.lower().replace("_", "-"), known, n=1, cutoff=0.5)
     fix = f"did you mean {close[0]}?" if close else f"use one of: {', '.join(known)}"
@@ -70,6 +74,7 @@ def parse_switch(value: object) -> bool:
 
 
 def parse_size(value: object) -> int:
+    """Parse a size such as `500M` into bytes."""
     found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", str(value).strip().lower())
     if found is None:
         raise SettingError(f"{value!r} is not a size such as 500M or 10G")
@@ -96,9 +101,9 @@ def _texts(value: object) -> tuple[str, ...]:
 
 
 def _flags(value: object) -> tuple[str, ...]:
-    """One string is split as a shell would. In a list, each item is one argument."""
+    """Parse flags. One string is split as a shell would, and a list's items are kept whole."""
     if isinstance(value, list):
-        return _texts([str(each) if type(each) is int else each for each in value])
+        return _texts([str(item) if type(item) is int else item for item in value])
     try:
         return tuple(shlex.split(_text(value)))
     except ValueError as error:
@@ -106,16 +111,17 @@ def _flags(value: object) -> tuple[str, ...]:
 
 
 def _defines(value: object) -> tuple[str, ...]:
+    """Parse a list or a table of macros into `NAME` and `NAME=value` strings."""
     if isinstance(value, Mapping):
-        if nested := [name for name, each in value.items() if isinstance(each, (list, Mapping))]:
+        if nested := [name for name, item in value.items() if isinstance(item, (list, Mapping))]:
             raise SettingError(f"{nested[0]} must be text, a number, true or false")
         value = [
-            f"{n}={int(each) if isinstance(each, bool) else each}" for n, each in value.items()
+            f"{n}={int(item) if isinstance(item, bool) else item}" for n, item in value.items()
         ]
-    defines = tuple(each.removeprefix("-D") for each in _texts(value))
-    for each in defines:
-        if not re.match(r"[A-Za-z_]\w*(?:\([^)]*\))?(?:=|$)", each):
-            raise SettingError(f"{each!r} is not NAME or NAME=value")
+    defines = tuple(item.removeprefix("-D") for item in _texts(value))
+    for define in defines:
+        if not re.match(r"[A-Za-z_]\w*(?:\([^)]*\))?(?:=|$)", define):
+            raise SettingError(f"{define!r} is not NAME or NAME=value")
     return defines
 
 
@@ -126,7 +132,7 @@ def _archs(value: object) -> str:
 
 
 def _archs_by_source(value: object) -> tuple[tuple[str, str], ...]:
-    if not isinstance(value, Mapping) or any(isinstance(each, Mapping) for each in value.values()):
+    if not isinstance(value, Mapping) or any(isinstance(item, Mapping) for item in value.values()):
         raise SettingError("this must be a table", fix='write { "csrc/hopper.cu" = "9.0a" }')
     return tuple((pattern, _archs(archs)) for pattern, archs in value.items())
 

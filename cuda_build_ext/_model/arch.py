@@ -37,7 +37,7 @@ _EXAMPLE = 'write targets like "8.0;8.6;9.0a;12.0+PTX", or one of: ' + ", ".join
 
 @dataclass(frozen=True, order=True)
 class Arch:
-    """One target, such as 8.6, 9.0a or 12.0+PTX."""
+    """One GPU target, such as 8.6, 9.0a or 12.0+PTX. `str()` spells it that way, and it sorts."""
 
     major: int
     minor: int
@@ -85,24 +85,25 @@ class ArchList:
 
     @classmethod
     def parse(cls, text: str) -> ArchList:
+        """Parse a list in any of the usual spellings. Raises `SettingError`."""
         archs, families, keywords = [], [], []
-        for word in _words(text):
-            family = _FAMILIES.get(word.removesuffix("+ptx"))
-            if word in KEYWORDS:
-                keywords.append(word)
+        for item in _items(text):
+            family = _FAMILIES.get(item.removesuffix("+ptx"))
+            if item in KEYWORDS:
+                keywords.append(item)
             elif family:
-                members = [_target(each) for each in family.lower().split()]
-                members[-1] = members[-1].with_ptx(members[-1].ptx or word.endswith("+ptx"))
+                members = [_target(member) for member in family.lower().split()]
+                members[-1] = members[-1].with_ptx(members[-1].ptx or item.endswith("+ptx"))
                 families.append(tuple(members))
             else:
-                archs.append(_target(word))
+                archs.append(_target(item))
         if not (archs or families or keywords):
             raise SettingError(f"{text!r} names no GPU target", fix=_EXAMPLE)
         return cls(canonical(archs), tuple(families), tuple(keywords))
 
 
 def canonical(archs: Iterable[Arch]) -> tuple[Arch, ...]:
-    """Sorted, with each target once."""
+    """Sort targets and merge duplicates. A target has PTX if any of its duplicates has."""
     merged: dict[Arch, bool] = {}
     for arch in archs:
         merged[arch.with_ptx(False)] = arch.ptx or merged.get(arch.with_ptx(False), False)
@@ -125,6 +126,7 @@ def format_list(archs: Iterable[Arch]) -> str:
 
 
 def to_gencode(archs: Iterable[Arch]) -> list[str]:
+    """Return nvcc's flags for these targets."""
     archs = canonical(archs)
     # nvcc refuses sm_100 beside sm_100f, whose machine code runs on the same chips.
     covered = {arch.capability for arch in archs if arch.suffix == "f"}
@@ -137,7 +139,8 @@ def to_gencode(archs: Iterable[Arch]) -> list[str]:
     return flags
 
 
-def _words(text: str) -> list[str]:
+def _items(text: str) -> list[str]:
+    """Split a list into lower-case items, dropping whatever was pasted along with it."""
     if len(text) > MAX_LIST_LENGTH:
         raise SettingError(f"a list of targets may have at most {MAX_LIST_LENGTH} characters")
     text = unicodedata.normalize("NFKC", text).lower()
@@ -156,10 +159,11 @@ def _words(text: str) -> list[str]:
     return re.findall(r"[^\s;,|\\\"'`\[\]()\u2018\u2019\u201c\u201d\ufeff\u200b]+", text)
 
 
-def _target(word: str) -> Arch:
-    found = _TARGET.fullmatch(word)
+def _target(item: str) -> Arch:
+    """Parse one item such as `8.6`, `86`, `sm_90a` or `12.0+ptx`."""
+    found = _TARGET.fullmatch(item)
     if found is None:
-        raise SettingError(f"{word!r} is not a GPU target", fix=_EXAMPLE)
+        raise SettingError(f"{item!r} is not a GPU target", fix=_EXAMPLE)
     prefix, major, minor, digits, suffix, ending = found.groups()
     ptx = prefix == "compute" or ending in ("+ptx", "-virtual")
     if digits is None:

@@ -14,6 +14,8 @@ RECORD_FORMAT = 1
 
 @dataclass(frozen=True)
 class BuildRecord:
+    """The contents of the file that a wheel carries in its `.dist-info` folder."""
+
     torch: str
     torch_cuda: str | None  # None where no extension uses CUDA
     toolkit: str | None
@@ -29,15 +31,16 @@ class BuildRecord:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> BuildRecord:
+        """Parse a record. Raises `BuildError` for one that is damaged or in an unknown format."""
         try:
             stored = json.loads(text)
             version = stored["format"]
             if version != RECORD_FORMAT:
                 raise BuildError(f"its build record has format {version!r}, which is unknown here")
-            record = cls(**{each.name: stored[each.name] for each in fields(cls)})
-            texts = [record.torch, record.sources, *record.targets.values()]
-            texts += filter(None, (record.torch_cuda, record.toolkit, record.stable_abi))
-            if not all(isinstance(each, str) for each in texts):
+            record = cls(**{field.name: stored[field.name] for field in fields(cls)})
+            strings = [record.torch, record.sources, *record.targets.values()]
+            strings += filter(None, (record.torch_cuda, record.toolkit, record.stable_abi))
+            if not all(isinstance(value, str) for value in strings):
                 raise TypeError("a value is not text")
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise BuildError(f"its build record can't be read: {error!r}") from None

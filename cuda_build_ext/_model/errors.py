@@ -4,7 +4,11 @@ from __future__ import annotations
 
 
 class BuildError(RuntimeError):
-    """A build can't go ahead. A RuntimeError, as torch's builder raises."""
+    """A build can't go ahead. The base of this package's errors.
+
+    It is a `RuntimeError`, which is what torch's builder raises. `str()` gives the summary, the
+    details, the fix and the log, on a line each.
+    """
 
     log = ""
 

@@ -10,11 +10,13 @@ _OLDER_TORCH = "or use a newer release of the project, or the torch that it was 
 
 
 class Diagnosis(NamedTuple):
+    """The likely cause of a known error message, and what to do about it."""
+
     cause: str
     fix: str
 
 
-_SYMPTOMS = {
+_HINTS = {
     r"undefined symbol: _Z\w*(?:3c10|N2at|NK2at|5torch|6caffe2|__cxx11|cxx11)": Diagnosis(
         "it was built for another torch or C++ ABI; pip may be reusing a wheel that it cached",
         REINSTALL,
@@ -106,9 +108,10 @@ _SYMPTOMS = {
 
 
 def diagnose(message: str) -> Diagnosis | None:
-    # A template's name can fill megabytes, and every symptom shows in a line's start.
+    """Return the first hint that matches this message, if any."""
+    # A template's name can fill megabytes, and every pattern matches near a line's start.
     text = "\n".join(line[:1000] for line in message.splitlines()[:200])
-    return next((each for sign, each in _SYMPTOMS.items() if re.search(sign, text)), None)
+    return next((hint for pattern, hint in _HINTS.items() if re.search(pattern, text)), None)
 
 
 def explanation(message: str) -> str:

@@ -9,6 +9,8 @@ from .errors import SettingError
 
 
 class Release(NamedTuple):
+    """A major and a minor release number. Releases compare in order."""
+
     major: int
     minor: int = 0
 
@@ -17,6 +19,7 @@ class Release(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Release:
+        """Parse `12`, `12.8` or `12.8.1`. Raises `SettingError`."""
         found = re.fullmatch(r"(\d{1,3})(?:\.(\d{1,3})(?:\.\d+)*)?", text.strip(), re.ASCII)
         if found is None:
             raise SettingError(f"{text!r} is not a release number such as 12.8")

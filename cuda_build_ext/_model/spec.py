@@ -25,13 +25,13 @@ def rpath_flags(folders: Iterable[str]) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class ExtensionSpec:
-    """One shared library or program. A relative path starts at the request's root."""
+    """One shared library or executable to build. A relative path starts at the request's root."""
 
     name: str
     output: str
     sources: tuple[str, ...]
     include_dirs: tuple[str, ...] = ()
-    macros: tuple[str, ...] = ()  # -D and -U flags whose text reaches every compiler unchanged
+    macros: tuple[str, ...] = ()  # -D and -U flags, which reach every compiler unchanged
     base_flags: tuple[str, ...] = ()  # before all others, for C and C++ sources
     cxx_flags: tuple[str, ...] = ()
     nvcc_flags: tuple[str, ...] = ()
@@ -60,6 +60,8 @@ class ExtensionSpec:
 
 @dataclass(frozen=True)
 class BuildRequest:
+    """The extensions to build together."""
+
     root: str  # absolute; compilers run here
     specs: tuple[ExtensionSpec, ...]
     jobs: int | None = None

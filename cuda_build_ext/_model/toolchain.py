@@ -12,7 +12,7 @@ from .release import Release
 
 @dataclass(frozen=True)
 class Toolkit:
-    """An installed CUDA toolkit, as its nvcc describes it."""
+    """An installed CUDA toolkit, as its nvcc describes it. `find_toolkit` returns one."""
 
     nvcc: str
     root: str
@@ -35,6 +35,8 @@ class Toolkit:
 
 @dataclass(frozen=True)
 class Compiler:
+    """A C or C++ compiler that works, with the folders that it searches by default."""
+
     path: str
     family: str  # "gcc" or "clang"
     release: Release
@@ -42,7 +44,7 @@ class Compiler:
     flags: tuple[str, ...] = ()  # from a value such as CXX="g++ -m64"
     include_dirs: tuple[str, ...] = ()
     library_dirs: tuple[str, ...] = ()
-    programs: tuple[str, ...] = ()
+    programs: tuple[str, ...] = ()  # the files whose contents are its identity
 
     def __str__(self) -> str:
         return f"{self.family} {self.release} ({self.path})"
@@ -59,7 +61,7 @@ class Unusable:
 
 @dataclass(frozen=True)
 class Launcher:
-    """A program that runs compilers for us, from a cache or on other machines."""
+    """An executable that runs compilers for us, from a cache or on other machines."""
 
     command: tuple[str, ...]
     kind: str  # "sccache", "ccache" or "other"
@@ -71,6 +73,8 @@ class Launcher:
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU that the driver shows."""
+
     name: str
     arch: Arch
     driver_cuda: Release | None = None  # the newest that its driver runs
@@ -78,7 +82,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Framework:
-    """What an extension is built against."""
+    """The installation of torch or TensorFlow that an extension is built against."""
 
     name: str
     version: str
@@ -114,5 +118,7 @@ class Framework:
 
 @dataclass(frozen=True)
 class Resources:
+    """The CPUs and memory that are free for a build."""
+
     cpus: int
     memory: int  # bytes that a build may still take

@@ -1,4 +1,4 @@
-"""The command lines for one binary."""
+"""Make the compile and link commands of one extension."""
 
 from __future__ import annotations
 
@@ -20,14 +20,17 @@ from .flags import local_flags, local_path, with_standard
 
 # Naming these with -I would break the compiler's own #include_next.
 _DEFAULT_INCLUDE_DIRS = ("/usr/include",)
-# Both copy them into one argument or variable, even from a response file. Linux allows 128 KiB.
+# GCC and nvcc each pass all options on in one string, even those from a response file, and Linux
+# limits such a string to 128 KiB.
 _MAX_OPTIONS = 120 * 1024
 
 
 @dataclass(frozen=True)
 class Choices:
+    """The toolkit, compilers and targets that were picked for one extension."""
+
     cxx: Compiler
-    cc: Compiler | None = None  # for the C sources of a binary that doesn't use the framework
+    cc: Compiler | None = None  # for the C sources of an extension that doesn't use the framework
     toolkit: Toolkit | None = None
     host: Compiler | None = None
     targets: Mapping[str, Targets] = field(default_factory=dict)  # by CUDA source
@@ -36,6 +39,8 @@ class Choices:
 
 @dataclass(frozen=True)
 class Planner:
+    """Turns an extension's spec and choices into commands. It runs nothing and reads no file."""
+
     root: str
     spec: ExtensionSpec
     choices: Choices
@@ -44,12 +49,16 @@ class Planner:
     reporter: Reporter
 
     def plan(self) -> ExtensionPlan:
+        """Return a compile command for each source, and the link command."""
         sources = {local_path(source, self.root): source for source in self.spec.sources}
         compiles = tuple(self._compile(local, given) for local, given in sources.items())
-        for each in compiles:
-            if sum(len(flag) + 3 for flag in (*each.flags, *each.verbatim_flags)) > _MAX_OPTIONS:
+        for command in compiles:
+            if (
+                sum(len(flag) + 3 for flag in (*command.flags, *command.verbatim_flags))
+                > _MAX_OPTIONS
+            ):
                 raise BuildError(
-                    f"{each.source} has more options than GCC and nvcc take: at most 120 KiB",
+                    f"{command.source} has more options than GCC and nvcc take: at most 120 KiB",
                     fix="use fewer or shorter include folders, and move defines into a header",
                 )
         return ExtensionPlan(
@@ -58,7 +67,9 @@ class Planner:
             compiles=compiles,
             link=self._link(),
             toolkit=self.choices.toolkit,
-            archs=canonical(arch for each in self.choices.targets.values() for arch in each.archs),
+            archs=canonical(
+                arch for targets in self.choices.targets.values() for arch in targets.archs
+            ),
             optional=self.spec.optional,
         )
 
@@ -66,6 +77,7 @@ class Planner:
         return tuple(dict.fromkeys(local_path(path, self.root) for path in paths))
 
     def _compile(self, source: str, as_given: str) -> CompileCommand:
+        """Make the command for one source. `as_given` is its path as the spec has it."""
         if is_cuda_source(source):
             return self._compile_cuda(source, self.choices.targets[as_given])
         spec = self.spec
@@ -87,18 +99,20 @@ class Planner:
         return CompileCommand(source, local, compiler, depends=self._local(spec.depends))
 
     def _compile_cuda(self, source: str, targets: Targets) -> CompileCommand:
+        """Make nvcc's command, setting aside the flags that nvcc would mangle."""
         assert self.choices.host
         options = parse_nvcc_args(self.spec.nvcc_flags)
-        # In a project's own flag, commas and backslashes are nvcc's syntax. `$` never is.
-        shell_bait = [each for each in options if _invites_shell(each)]
-        verbatim = [f"{each.name}{each.value}" for each in shell_bait]
-        macros = [each for each in self.spec.macros if not _is_mangled_macro(each)]
-        verbatim += [each for each in self.spec.macros if each not in macros]
+        # A project may mean commas and backslashes in its nvcc flags as nvcc's own syntax, so those
+        # stay. It can't mean a `$` to be expanded, so such a flag goes around nvcc.
+        expandable = [option for option in options if _invites_shell(option)]
+        verbatim = [f"{option.name}{option.value}" for option in expandable]
+        macros = [macro for macro in self.spec.macros if not _is_mangled_macro(macro)]
+        verbatim += [macro for macro in self.spec.macros if macro not in macros]
         includes = self._include_flags()
         if any(map(nvcc_would_mangle, includes)):
             verbatim, includes = verbatim + includes, []
         flags = self._nvcc_flags(
-            [*macros, *includes], [o for o in options if o not in shell_bait], targets.flags
+            [*macros, *includes], [o for o in options if o not in expandable], targets.flags
         )
         return CompileCommand(
             source,
@@ -113,6 +127,7 @@ class Planner:
     def _nvcc_flags(
         self, leading: Iterable[str], options: Iterable[Option], targets: Iterable[str]
     ) -> tuple[str, ...]:
+        """Put the user's, the framework's and the project's flags in order, with one `-ccbin`."""
         assert self.choices.host
         before, after = user_nvcc_options(self.environment)
         flags = [
@@ -121,14 +136,14 @@ class Planner:
             # Before the project's flags, so that its -U can undo them.
             *(self.framework.nvcc_flags if self.framework else ()),
             "-Xcompiler=-fPIC",
-            *to_arguments(each for each in options if each.name not in TARGET_OPTIONS),
+            *to_arguments(option for option in options if option.name not in TARGET_OPTIONS),
             *self._late_macros(),
             *targets,
             *to_arguments(after),
         ]
         merged = parse_nvcc_args(self._with_standard(local_flags(flags, self.root)))
         # nvcc warns about a second -std, and takes the last.
-        superseded = [each for each in merged if each.name == "-std"][:-1]
+        superseded = [option for option in merged if option.name == "-std"][:-1]
         kept = [o for o in merged if o.name != "-ccbin" and not any(o is s for s in superseded)]
         return (*to_arguments(kept), "-ccbin", self.choices.host.path)
 
@@ -139,23 +154,28 @@ class Planner:
         return (*self.spec.late_macros, *(self.framework.defines if self.framework else ()))
 
     def _include_flags(self) -> list[str]:
+        """Return the `-I` flags, and `-isystem` for the toolkit's further libraries."""
         framework, system = self.framework, []
         folders = [*self.spec.include_dirs, *(framework.include_dirs if framework else ())]
         if toolkit := self.choices.toolkit:
-            folders += [each for each in toolkit.include_dirs if each not in _DEFAULT_INCLUDE_DIRS]
+            folders += [
+                folder for folder in toolkit.include_dirs if folder not in _DEFAULT_INCLUDE_DIRS
+            ]
             folders += self._from_variables("include")
             more = toolkit.system_include_dirs + (framework.cuda_include_dirs if framework else ())
-            system = [each for each in more if each not in toolkit.include_dirs]
+            system = [folder for folder in more if folder not in toolkit.include_dirs]
         flags = [f"-I{folder}" for folder in self._local(folders)]
         return flags + [flag for folder in self._local(system) for flag in ("-isystem", folder)]
 
     def _from_variables(self, *subfolders: str) -> list[str]:
+        """Return the folders that `CUDNN_HOME` and `CUDA_INC_PATH` add, as with torch's builder."""
         cudnn = self.environment.get("CUDNN_HOME") or self.environment.get("CUDNN_PATH")
         extra = self.environment.get("CUDA_INC_PATH") if "include" in subfolders else None
         folders = [extra, *(f"{cudnn}/{name}" for name in subfolders if cudnn)]
-        return [each for each in folders if each and each not in _DEFAULT_INCLUDE_DIRS]
+        return [folder for folder in folders if folder and folder not in _DEFAULT_INCLUDE_DIRS]
 
     def _library_flags(self) -> list[str]:
+        """Return the `-L` flags."""
         folders = list(self.spec.library_dirs)
         folders += self.framework.library_dirs if self.framework else ()
         if toolkit := self.choices.toolkit:
@@ -164,9 +184,10 @@ class Planner:
         return [f"-L{folder}" for folder in self._local(folders)]
 
     def _link(self) -> LinkCommand:
+        """Make the link command, adding the CUDA runtime where the sources need it."""
         spec, choices = self.spec, self.choices
         libraries = list(spec.libraries)
-        if spec.has_cuda_sources and not any(each.startswith("cudart") for each in libraries):
+        if spec.has_cuda_sources and not any(name.startswith("cudart") for name in libraries):
             libraries.append("cudart")
         device_link = self._device_link_flags()
         if device_link is not None:
@@ -189,16 +210,19 @@ class Planner:
         )
 
     def _device_link_flags(self) -> tuple[str, ...] | None:
+        """Return nvcc's flags for linking relocatable device code, or None if there is none."""
         options = parse_nvcc_args(self.spec.nvcc_flags)
         names = {option.name for option in options}
         is_relocatable = last_value(options, "-rdc") == "true" or names & {"-dc", "--device-c"}
         flags = self.spec.device_link_flags
         if not self.spec.has_cuda_sources or (flags is None and not is_relocatable):
             return None
-        own = [each for each in parse_nvcc_args(flags or ()) if each.name != "-dlink"]
-        if names & {"-dlto", "--dlink-time-opt"} or any("lto_" in each.value for each in options):
+        own = [option for option in parse_nvcc_args(flags or ()) if option.name != "-dlink"]
+        if names & {"-dlto", "--dlink-time-opt"} or any(
+            "lto_" in option.value for option in options
+        ):
             own += parse_nvcc_args([] if "-dlto" in (flags or ()) else ["-dlto"])
-        lists = dict.fromkeys(each.flags for each in self.choices.targets.values())
+        lists = dict.fromkeys(chosen.flags for chosen in self.choices.targets.values())
         targets = to_arguments(
             dict.fromkeys(option for flags in lists for option in parse_nvcc_args(flags))
         )
@@ -210,11 +234,12 @@ class Planner:
 
 
 def _is_mangled_macro(flag: str) -> bool:
-    """nvcc passes on balanced quotes in a -D, and nothing else that is special."""
+    """Whether nvcc would change this `-D`. Of special characters it keeps only paired quotes."""
     return nvcc_would_mangle(re.sub(r'"([^"]*)"', r"\1", flag))
 
 
 def _invites_shell(option: Option) -> bool:
+    """Whether the shell that nvcc starts would expand something in this option."""
     if option.name == "-D":
         return re.search(r"(?<!\\)[$`]", option.value) is not None
     return option.name in ("-I", "-isystem") and re.search(r"[$`'\"]", option.value) is not None

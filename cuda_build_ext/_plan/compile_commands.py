@@ -9,6 +9,7 @@ from .._model.plan import BuildPlan, CompileCommand
 
 
 def compile_commands(plan: BuildPlan) -> list[dict[str, object]]:
+    """Return the database's entries, one for each source."""
     return [
         {"directory": plan.root, "file": compile.source, "arguments": _arguments(compile)}
         for extension in plan.extensions
@@ -17,6 +18,7 @@ def compile_commands(plan: BuildPlan) -> list[dict[str, object]]:
 
 
 def _arguments(compile: CompileCommand) -> list[str]:
+    """Spell a compile command as Clang would take it."""
     if compile.toolkit is None:
         return [compile.program, *compile.flags, "-c", compile.source]
     flags = ["-xcuda", f"--cuda-path={compile.toolkit.root}", "-Wno-unknown-cuda-version"]
@@ -29,7 +31,7 @@ def _arguments(compile: CompileCommand) -> list[str]:
             flags.append(f"-std={option.value}")
         elif option.name == "-rdc" and option.value == "true":
             flags.append("-fgpu-rdc")
-    targets = " ".join(each.value for each in options if each.name in ("-gencode", "-arch"))
+    targets = " ".join(option.value for option in options if option.name in ("-gencode", "-arch"))
     if first := re.search(r"(?:sm|compute)_(\d+a?)", targets):
         flags.append(f"--cuda-gpu-arch=sm_{first[1]}")
     return ["clang++", *flags, "-c", compile.source]

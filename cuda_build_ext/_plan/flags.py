@@ -1,4 +1,4 @@
-"""Repairs to a project's flags."""
+"""Read and adjust a project's flags: the C++ standard, macros and paths."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def defined_macros(flags: Iterable[str]) -> dict[str, str]:
 
 
 def local_path(path: str, root: str) -> str:
-    """Inside the project, a path is relative, so that nothing built depends on where that lies."""
+    """Make a path inside the project relative, so that moving the project changes no output."""
     prefix = os.path.join(root, "")
     if root != os.sep and os.path.join(path, "").startswith(prefix):
         path = path[len(prefix) :].lstrip(os.sep) or os.curdir
@@ -65,13 +65,17 @@ def local_flags(flags: Sequence[str], root: str) -> list[str]:
 
 
 def flags_without_threads(compile: CompileCommand) -> tuple[str, ...]:
+    """Return a command's flags without nvcc's `--threads`, which doesn't affect the output."""
     if compile.toolkit is None:
         return compile.flags
-    return to_arguments(each for each in parse_nvcc_args(compile.flags) if each.name != "-t")
+    return to_arguments(option for option in parse_nvcc_args(compile.flags) if option.name != "-t")
 
 
 def needs_wrapper_source(compile: CompileCommand, root: str) -> bool:
-    """nvcc hands the source's full path to a shell, which would expand a `$` in it."""
+    """Whether this source must be compiled through a wrapper file that includes it.
+
+    nvcc hands a source's full path to a shell, which would expand a `$` in it.
+    """
     if compile.toolkit is None:
         return False
     full = os.path.realpath(os.path.join(root, compile.source))

@@ -23,37 +23,37 @@ _IMITATORS = ("__INTEL_COMPILER", "__INTEL_LLVM_COMPILER", "__NVCOMPILER")
 def describe(
     environment: Environment, command: Sequence[str], origin: str, language: str
 ) -> Compiler | Unusable:
-    """`command` is a value such as that of CXX, split into words."""
+    """Run a compiler to find out what it is. `command` is a value such as `CXX`, once split."""
     shown = " ".join(command)
-    words = list(command)
-    while len(words) > 1 and is_compiler_cache(words[0]):
-        del words[0]
-    name = words[0]
+    arguments = list(command)
+    while len(arguments) > 1 and is_compiler_cache(arguments[0]):
+        del arguments[0]
+    name = arguments[0]
     if os.sep in name and os.path.isdir(name):  # -ccbin may name the compiler's folder
         name = os.path.join(name, "g++")
-    programs = find_programs(name, environment)
-    if not programs and is_compiler_cache(name):
-        programs = find_programs(os.path.basename(name), environment)
-    if not programs:
+    found = find_programs(name, environment)
+    if not found and is_compiler_cache(name):
+        found = find_programs(os.path.basename(name), environment)
+    if not found:
         return Unusable(shown, origin, "there is no such program")
-    argv = [programs[0], *words[1:]]
-    answer = run_capture([*argv, "-E", "-dM", "-v", "-x", language, os.devnull], environment)
-    if not answer.ok:
-        return Unusable(shown, origin, f"it can't compile {language.upper()}: {answer.last_line}")
-    macros = dict(re.findall(r"^#define (\w+) (\d+)$", answer.text, re.MULTILINE))
+    argv = [found[0], *arguments[1:]]
+    result = run_capture([*argv, "-E", "-dM", "-v", "-x", language, os.devnull], environment)
+    if not result.ok:
+        return Unusable(shown, origin, f"it can't compile {language.upper()}: {result.last_line}")
+    macros = dict(re.findall(r"^#define (\w+) (\d+)$", result.text, re.MULTILINE))
     family = next((name for name, (major, _) in _VERSION_MACROS.items() if major in macros), None)
     if family is None:
         return Unusable(shown, origin, "it is neither GCC nor Clang")
     major, minor = (int(macros.get(name, 0)) for name in _VERSION_MACROS[family])
     return Compiler(
-        path=programs[0],
+        path=found[0],
         family="other" if any(name in macros for name in _IMITATORS) else family,
         release=Release(major, minor),
         origin=origin,
-        flags=tuple(words[1:]),
-        include_dirs=_include_dirs(answer.text),
-        library_dirs=_library_dirs(answer.text),
-        programs=_programs(argv, answer.text, environment),
+        flags=tuple(arguments[1:]),
+        include_dirs=_include_dirs(result.text),
+        library_dirs=_library_dirs(result.text),
+        programs=_executables(argv, result.text, environment),
     )
 
 
@@ -62,7 +62,9 @@ def installed(environment: Environment, toolkit: Toolkit | None) -> Iterator[str
     folders = search_path(environment) + ([os.path.join(toolkit.root, "bin")] if toolkit else [])
 
     def matching(pattern: str) -> list[str]:
-        paths = [path for each in folders for path in glob.glob(f"{glob.escape(each)}/{pattern}")]
+        paths = [
+            path for folder in folders for path in glob.glob(f"{glob.escape(folder)}/{pattern}")
+        ]
         return sorted(paths, key=_number_in_name, reverse=True)
 
     def candidates() -> Iterator[str]:
@@ -85,7 +87,7 @@ def _number_in_name(path: str) -> int:
 
 
 def _include_dirs(text: str) -> tuple[str, ...]:
-    """Folders that don't exist yet count: a header could appear there."""
+    """Read the default include folders, with missing ones, since a header could appear there."""
     listed = re.search(r'(?s)#include "\.\.\." search starts here:\n(.*?)End of search', text)
     found = re.findall(r"^ (.+)$", listed[1], re.MULTILINE) if listed else []
     found += re.findall(r'^ignoring nonexistent directory "(.*)"$', text, re.MULTILINE)
@@ -98,7 +100,10 @@ def _library_dirs(text: str) -> tuple[str, ...]:
     return (*folders, "/usr/local/lib", "/usr/local/lib64", "/usr/lib", "/usr/lib64")
 
 
-def _programs(argv: Sequence[str], verbose_text: str, environment: Environment) -> tuple[str, ...]:
+def _executables(
+    argv: Sequence[str], verbose_text: str, environment: Environment
+) -> tuple[str, ...]:
+    """List the files that identify a compiler: its driver, compiler proper, `as` and `ld`."""
     # The driver's -v output names the compiler proper, also behind a wrapper script.
     names = [argv[0], *re.findall(r'^ "?(/[^"\n]*?)"? (?:-E|-cc1) ', verbose_text, re.MULTILINE)]
     names += [

@@ -20,13 +20,15 @@ _SUFFIXES = {0x100000: "a", 0x200000: "f"}
 
 @dataclass(frozen=True)
 class Image:
+    """The machine code or PTX of one source for one target."""
+
     arch: Arch  # with `ptx` set, this image is PTX and not machine code
     ptx_version: Release | None = None
     is_empty: bool = False  # known to hold no function, as the stub that nvcc's link adds
 
 
 def read_images(section: bytes) -> list[tuple[Image, ...]]:
-    """One tuple for each compiled source."""
+    """Return a tuple of images for each compiled source. Raises `BuildError` for damage."""
     sources = []
     at = section.find(_MAGIC)
     try:
@@ -39,10 +41,11 @@ def read_images(section: bytes) -> list[tuple[Image, ...]]:
             at = section.find(_MAGIC, end)
     except struct.error as error:
         raise BuildError(f"its device code is damaged: {error}") from None
-    return [each for each in sources if each]
+    return [images for images in sources if images]
 
 
 def _entries(section: bytes, at: int, end: int) -> Iterator[Image]:
+    """Yield the images of the container between these offsets."""
     while at < end:
         kind, header, size, minor, major, number, flags = _ENTRY.unpack_from(section, at)
         if header < _ENTRY.size or at + header + size > end:

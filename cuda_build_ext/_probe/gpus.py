@@ -20,13 +20,14 @@ _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 
 def visible_gpus(environment: Environment) -> list[Gpu]:
+    """List the GPUs. Empty if there is no driver that works."""
     from .._model.arch import Arch
     from .._model.release import Release
     from .._model.toolchain import Gpu
     from .process import run_capture
 
-    answer = run_capture([sys.executable, "-I", "-S", __file__], environment)
-    rows = json.loads(answer.last_line) if answer.ok else []
+    result = run_capture([sys.executable, "-I", "-S", __file__], environment)
+    rows = json.loads(result.last_line) if result.ok else []
     return [
         Gpu(name, Arch(major, minor), Release(cuda // 1000, cuda % 1000 // 10))
         for name, major, minor, cuda in rows
@@ -34,6 +35,7 @@ def visible_gpus(environment: Environment) -> list[Gpu]:
 
 
 def _ask_driver() -> list[tuple[str, int, int, int]]:
+    """Return each GPU's name, major and minor capability, and the driver's CUDA version."""
     try:
         driver = ctypes.CDLL(_DRIVER)
     except OSError:

@@ -1,4 +1,4 @@
-"""Ask a compiler launcher what it is, and how its servers are."""
+"""Find out what a compiler launcher is, and whether its servers work."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _FAULTS = ("dist_errors", "cache_timeouts", "cache_read_errors", "cache_write_er
 
 
 def describe(setting: str, timeout: float, environment: Environment) -> Launcher | Unusable:
-    """Starts sccache's local server, if that isn't running."""
+    """Identify the launcher that a setting names. This starts sccache's local server if need be."""
     command = _command(setting, environment)
     version = _ask(command, "--version", timeout, environment)
     named = re.match(r"(s?ccache) (?:version )?(\d+)\.(\d+)", version)
@@ -39,18 +39,19 @@ def describe(setting: str, timeout: float, environment: Environment) -> Launcher
 
 
 def _command(setting: str, environment: Environment) -> tuple[str, ...]:
+    """Split the setting and find its executable. Raises `SettingError`."""
     try:
-        program, *arguments = [setting] if os.path.isfile(setting) else shlex.split(setting)
+        executable, *arguments = [setting] if os.path.isfile(setting) else shlex.split(setting)
     except ValueError as error:
         raise SettingError(f"the launcher {setting!r} can't be split: {error}") from None
     # Beside Python too: an environment need not be activated.
     folders = os.pathsep.join([*search_path(environment), os.path.dirname(sys.executable)])
-    found = shutil.which(os.path.expanduser(program), path=folders)
+    found = shutil.which(os.path.expanduser(executable), path=folders)
     if found is None:
         install = {"sccache": "pip install sccache; or ", "ccache": "apt install ccache; or "}
         raise SettingError(
-            f"the launcher {program!r} is not a program here",
-            fix=f"{install.get(program, '')}export CUDA_BUILD_EXT_LAUNCHER=off",
+            f"the launcher {executable!r} is not a program here",
+            fix=f"{install.get(executable, '')}export CUDA_BUILD_EXT_LAUNCHER=off",
         )
     return (os.path.abspath(found), *arguments)
 
@@ -60,7 +61,7 @@ def cluster_cpus(launcher: Launcher, environment: Environment) -> int | None:
 
 
 def faults(launcher: Launcher, environment: Environment) -> int:
-    """How often sccache has done without one of its servers. It doesn't say so when it happens."""
+    """Count the times that sccache did without one of its servers, which it does silently."""
     command = (*launcher.command, "--stats-format=json")
     try:
         counts = _parsed(_ask(command, "--show-stats", launcher.timeout, environment))["stats"]
@@ -70,6 +71,7 @@ def faults(launcher: Launcher, environment: Environment) -> int:
 
 
 def _cpus(status: str) -> int | None:
+    """Read the cluster's CPUs from sccache's status: None with no cluster, 0 if unreachable."""
     if found := re.search(r'"num_cpus":\s*(\d{1,6})\b', status):
         return int(found[1])
     return None if '"Disabled"' in status else 0
@@ -80,6 +82,7 @@ def _ask(command: tuple[str, ...], flag: str, timeout: float, environment: Envir
 
 
 def _parsed(text: str) -> Any:
+    """Parse the last line as JSON. None if it isn't."""
     try:
         return json.loads(text.strip().rpartition("\n")[2])
     except ValueError:

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from .._config.environment import Environment
 from .process import run_capture
 
-# A child process loads it, as Python's own search path can bring another, such as conda's.
+# Python's own RPATH can bring another libstdc++ than the system's, such as conda's, so a child
+# Python loads it and prints its path.
 _LOADED_RUNTIME = """
 import ctypes
 ctypes.CDLL("libstdc++.so.6")
@@ -21,10 +22,13 @@ print(next(mapped))
 
 
 class Loader:
+    """Follows the dynamic loader's search, without loading the library that is inspected."""
+
     def __init__(self, environment: Environment) -> None:
         self._environment = environment
 
     def find(self, name: str, folders: Sequence[str]) -> str | None:
+        """Return the path of a needed library, looking in `folders` first."""
         if name == "libstdc++.so.6" and self._cxx_runtime:
             return self._cxx_runtime
         listed = (self._environment.get("LD_LIBRARY_PATH") or "").split(os.pathsep)
@@ -34,8 +38,8 @@ class Loader:
 
     @functools.cached_property
     def _cxx_runtime(self) -> str | None:
-        answer = run_capture([sys.executable, "-I", "-S", "-c", _LOADED_RUNTIME], self._environment)
-        return answer.last_line if answer.ok else None
+        result = run_capture([sys.executable, "-I", "-S", "-c", _LOADED_RUNTIME], self._environment)
+        return result.last_line if result.ok else None
 
     @functools.cached_property
     def _registered(self) -> dict[str, str]:

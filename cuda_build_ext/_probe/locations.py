@@ -29,11 +29,13 @@ def is_compiler_cache(path: str) -> bool:
 
 
 def search_path(environment: Environment) -> list[str]:
-    return [each for each in (environment.get("PATH") or os.defpath).split(os.pathsep) if each]
+    return [
+        folder for folder in (environment.get("PATH") or os.defpath).split(os.pathsep) if folder
+    ]
 
 
 def find_programs(name: str, environment: Environment) -> list[str]:
-    """Every program of this name on PATH, less the links by which a compiler cache poses as it."""
+    """List the executables of this name on PATH, less links to a compiler cache like ccache."""
     if os.path.dirname(name):
         candidates = [name]
     else:
@@ -48,6 +50,7 @@ def find_programs(name: str, environment: Environment) -> list[str]:
 def nvcc_candidates(
     environment: Environment, framework_root: str | None, in_system: bool
 ) -> Iterator[tuple[str, str]]:
+    """Yield each path at which an nvcc may be, with its origin, the most expected first."""
     for path in find_programs(NVCC, environment):
         yield path, "PATH"
     for site in [*sys.path, *([os.path.dirname(framework_root)] if framework_root else [])]:

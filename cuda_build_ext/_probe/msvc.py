@@ -16,6 +16,7 @@ _COMPONENT = "Microsoft.VisualStudio.Component.VC.Tools.x86.x64"
 
 
 def variables_for_cl(environment: Environment) -> dict[str, str]:
+    """Return the variables with which torch's builder finds cl.exe."""
     folder = os.path.dirname(find_cl(environment))
     variables = {"PATH": os.pathsep.join([folder, environment.get("PATH") or ""])}
     if environment.get("VSCMD_ARG_TGT_ARCH"):  # a developer prompt is active
@@ -24,6 +25,7 @@ def variables_for_cl(environment: Environment) -> dict[str, str]:
 
 
 def find_cl(environment: Environment) -> str:
+    """Find cl.exe on PATH, through vswhere, or in the usual folders. Raises `BuildError`."""
     if on_path := find_programs("cl.exe", environment):
         return on_path[0]
     bases = [
@@ -35,8 +37,8 @@ def find_cl(environment: Environment) -> str:
     for base in bases:
         query = ["-products", "*", "-requires", _COMPONENT, "-property", "installationPath"]
         vswhere = os.path.join(base, "Installer", "vswhere.exe")
-        answer = run_capture([vswhere, "-utf8", *query], environment)
-        patterns += [glob.escape(line) for line in answer.text.splitlines() if answer.ok and line]
+        result = run_capture([vswhere, "-utf8", *query], environment)
+        patterns += [glob.escape(line) for line in result.text.splitlines() if result.ok and line]
     patterns += [f"{glob.escape(base)}/*/*" for base in bases]
     for pattern in patterns:
         if found := glob.glob(f"{pattern}/{_TOOLS}"):

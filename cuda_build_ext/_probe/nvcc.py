@@ -25,6 +25,7 @@ _HOST_LIMITS = {
 
 
 def parse_release(text: str) -> Release:
+    """Read the release in the output of `nvcc -V`. Raises `BuildError`."""
     found = _RELEASE.search(text)
     if found is None:
         shown = text.strip()[:200] or "nothing"
@@ -33,6 +34,7 @@ def parse_release(text: str) -> Release:
 
 
 def describe(path: str, origin: str, environment: Environment) -> Toolkit | Unusable:
+    """Run an nvcc to describe its toolkit, or to say why it is unusable."""
     nvcc = os.path.realpath(path)  # through a symlink, nvcc doesn't find its own folders
     version = run_capture([nvcc, "-V"], environment)
     if not version.ok or not _RELEASE.search(version.text):
@@ -62,9 +64,9 @@ def describe(path: str, origin: str, environment: Environment) -> Toolkit | Unus
         system_include_dirs=_existing(
             [*system_dirs, f"{include_dir}/cccl", *(f"{base}/include" for base in math_libs)]
         ),
-        library_dirs=tuple(sorted(_existing(library_dirs), key=lambda each: "stubs" in each)),
+        library_dirs=tuple(sorted(_existing(library_dirs), key=lambda path: "stubs" in path)),
         newest_host=_host_limits(Path(include_dir, "crt", "host_config.h")),
-        programs=_programs(nvcc, here, profile),
+        programs=_executables(nvcc, here, profile),
     )
 
 
@@ -72,23 +74,24 @@ _LIBRARY_FOLDERS = ("lib/x64",) if sys.platform == "win32" else ("lib64", "lib")
 
 
 def _folders(value: str, flag: str) -> list[str]:
-    words = [quoted or bare for quoted, bare in re.findall(r'"([^"]*)"|(\S+)', value)]
-    return [word.removeprefix(flag) for word in words if word.startswith(flag)]
+    arguments = [quoted or bare for quoted, bare in re.findall(r'"([^"]*)"|(\S+)', value)]
+    return [argument.removeprefix(flag) for argument in arguments if argument.startswith(flag)]
 
 
 def _existing(folders: Iterable[str]) -> tuple[str, ...]:
-    found = (os.path.realpath(each) for each in folders if os.path.isabs(each))
-    return tuple(dict.fromkeys(each for each in found if os.path.isdir(each)))
+    found = (os.path.realpath(folder) for folder in folders if os.path.isabs(folder))
+    return tuple(dict.fromkeys(folder for folder in found if os.path.isdir(folder)))
 
 
 def _math_libs(root: str) -> list[str]:
-    """NVHPC keeps `math_libs/X.Y` beside `cuda/X.Y`."""
+    """Return NVHPC's `math_libs/X.Y` folder, which it keeps beside `cuda/X.Y`."""
     parent, release = os.path.split(root)
     folder = os.path.join(os.path.dirname(parent), "math_libs", release)
     return [folder] if os.path.basename(parent) == "cuda" and os.path.isdir(folder) else []
 
 
 def _archs(nvcc: str, environment: Environment) -> frozenset[Arch]:
+    """List the targets that this nvcc can compile for."""
     # --list-gpu-code leaves out the `a` and `f` targets, and is missing before CUDA 11.1.
     listing = run_capture([nvcc, "--list-gpu-code"], environment).text
     listed = re.findall(r"\bsm_(\d{2,3})\b", listing)
@@ -98,6 +101,7 @@ def _archs(nvcc: str, environment: Environment) -> frozenset[Arch]:
 
 
 def _host_limits(header: Path) -> dict[str, int]:
+    """Read from `host_config.h` the newest major release of GCC and Clang that nvcc accepts."""
     text = read_text(header)
     return {
         family: int(found[1]) + offset
@@ -106,10 +110,11 @@ def _host_limits(header: Path) -> dict[str, int]:
     }
 
 
-def _programs(nvcc: str, here: str, profile: dict[str, str]) -> tuple[str, ...]:
+def _executables(nvcc: str, here: str, profile: dict[str, str]) -> tuple[str, ...]:
+    """List the files that identify a toolkit: nvcc, the tools that it runs, and libdevice."""
     nvvm = profile.get("CICC_PATH") or f"{here}/../nvvm/bin"
     libdevice = profile.get("NVVMIR_LIBRARY_DIR") or f"{here}/../nvvm/libdevice"
     names = ("nvcc", "nvcc.profile", "cudafe++", "ptxas", "fatbinary", "nvlink", "crt/link.stub")
     paths = [nvcc, f"{nvvm}/cicc", *(f"{here}/{name}" for name in names)]
     paths += sorted(glob.glob(f"{glob.escape(libdevice)}/*.bc"))
-    return tuple(dict.fromkeys(os.path.realpath(each) for each in paths if os.path.isfile(each)))
+    return tuple(dict.fromkeys(os.path.realpath(path) for path in paths if os.path.isfile(path)))

@@ -12,6 +12,8 @@ from .._config.environment import Environment
 
 @dataclass(frozen=True)
 class CapturedOutput:
+    """Whether a command succeeded, and what it printed."""
+
     ok: bool
     text: str  # both streams, or why it couldn't run
 
@@ -23,6 +25,7 @@ class CapturedOutput:
 def run_capture(
     argv: Sequence[str], environment: Environment, timeout: float = 60, folder: str | None = None
 ) -> CapturedOutput:
+    """Run a short command in the C locale. A failure to start, or a timeout, is not raised."""
     try:
         done = subprocess.run(
             argv,

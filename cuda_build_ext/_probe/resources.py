@@ -15,6 +15,7 @@ from .process import read_text
 
 
 def available(system_root: Path = Path("/")) -> Resources:
+    """Measure the usable CPUs and the free memory, within the limits of our cgroups."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     memory = int(psutil.virtual_memory().available)
     for folder in _cgroup_folders(system_root):
@@ -25,33 +26,35 @@ def available(system_root: Path = Path("/")) -> Resources:
 
 
 def cpu_identity() -> str:
-    """What `-march=native` depends on."""
+    """Describe the CPU as far as `-march=native` depends on it."""
     first_cpu = read_text(Path("/proc/cpuinfo")).split("\n\n")[0]
     stable = r"^(?:vendor_id|cpu family|model|cache size|flags|Features|CPU \w+).*$"
     return "\n".join(re.findall(stable, first_cpu, re.MULTILINE)) or os.uname().nodename
 
 
 def _cgroup_folders(system_root: Path) -> Iterator[Path]:
-    """Our own cgroups and their ancestors: a limit on any of them binds us."""
+    """Yield our cgroups and their ancestors, since a limit on any of them applies to us."""
     mount = system_root / "sys/fs/cgroup"
     for line in read_text(system_root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or {"cpu", "memory"} & set(controllers.split(",")):
             own = Path(path.lstrip("/"))
             # In a container the path may be the host's, and only the mount's top exists.
-            yield from (mount / controllers / each for each in (own, *own.parents))
+            yield from (mount / controllers / group for group in (own, *own.parents))
 
 
 def _cpu_limit(folder: Path) -> int | None:
-    words = read_text(folder / "cpu.max").split() or [
+    """Return a cgroup's CPU quota, rounded up, under cgroup v2 or v1."""
+    numbers = read_text(folder / "cpu.max").split() or [
         read_text(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
     ]
-    if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
-        return math.ceil(int(words[0]) / int(words[1]))
+    if len(numbers) == 2 and all(number.isdigit() and int(number) for number in numbers):
+        return math.ceil(int(numbers[0]) / int(numbers[1]))
     return None
 
 
 def _memory_room(folder: Path) -> int | None:
+    """Return the bytes left under a cgroup's memory limit, or None if it has none."""
     names = ("memory.max", "memory.high", "memory.limit_in_bytes")
     limits = [int(text) for name in names if (text := read_text(folder / name).strip()).isdigit()]
     if not limits:

@@ -15,6 +15,7 @@ from .nvcc import describe
 
 
 def chosen_by_user(environment: Environment, reporter: Reporter) -> Toolkit | Unusable | None:
+    """Describe the toolkit that `CUDACXX`, `CUDA_HOME` or `CUDA_PATH` names, if one is set."""
     for variable in ("CUDACXX", "CUDA_HOME", "CUDA_PATH"):
         if value := environment.get(variable):
             path = _nvcc_named_by(variable, value, environment, reporter)
@@ -25,7 +26,7 @@ def chosen_by_user(environment: Environment, reporter: Reporter) -> Toolkit | Un
 def installed(
     environment: Environment, framework: Framework | None, in_system: bool = True
 ) -> list[Toolkit | Unusable]:
-    """Each toolkit once, the most expected first."""
+    """Describe each toolkit once, the most expected first."""
     seen: set[str] = set()
     found = []
     for path, origin in nvcc_candidates(
@@ -40,7 +41,7 @@ def installed(
 
 
 def versioned_libraries(folders: Iterable[str]) -> dict[str, str]:
-    """Libraries that `-lname` can't find, as NVIDIA's wheels have no `libname.so` link."""
+    """Map `name` to `libname.so.N` where there is no `libname.so`, as in NVIDIA's wheels."""
     files = [name for folder in folders if os.path.isdir(folder) for name in os.listdir(folder)]
     found: dict[str, str] = {}
     for name in files:
@@ -51,9 +52,10 @@ def versioned_libraries(folders: Iterable[str]) -> dict[str, str]:
 
 
 def _nvcc_named_by(variable: str, value: str, environment: Environment, reporter: Reporter) -> str:
+    """Find the nvcc that a variable means, forgiving near misses. Raises `SettingError`."""
     path = os.path.abspath(os.path.expanduser(value.strip("\"'")))
-    if variable == "CUDACXX" and (programs := find_programs(value, environment)):
-        return programs[0]
+    if variable == "CUDACXX" and (found := find_programs(value, environment)):
+        return found[0]
     usual = os.path.join(path, "bin", NVCC)
     if os.path.isfile(usual):
         return usual
@@ -65,7 +67,7 @@ def _nvcc_named_by(variable: str, value: str, environment: Environment, reporter
         root = os.path.dirname(os.path.dirname(os.path.abspath(nvcc)))
         reporter.warn(f"{variable}={value} is not a toolkit's top folder; using {root}")
         return nvcc
-    others = [each for each in installed(environment, None) if isinstance(each, Toolkit)]
+    others = [found for found in installed(environment, None) if isinstance(found, Toolkit)]
     fix = f"unset {variable}"
     if others:
         right = others[0].nvcc if variable == "CUDACXX" else others[0].root
@@ -75,6 +77,7 @@ def _nvcc_named_by(variable: str, value: str, environment: Environment, reporter
 
 
 def _levels_inside(path: str) -> list[int]:
+    """Guess from its name how far below a toolkit's top this folder is. Empty if it isn't."""
     if os.path.basename(os.path.dirname(path)) == "targets":
         return [2]
     return [1] if os.path.basename(path) in ("include", "lib", "lib64") else []

@@ -38,6 +38,7 @@ print(json.dumps(defines))
 
 
 def torch_folder() -> Path | None:
+    """Return the folder of the torch that this Python would import, if there is one."""
     try:
         spec = importlib.util.find_spec("torch")
     except (ImportError, ValueError):
@@ -47,7 +48,7 @@ def torch_folder() -> Path | None:
 
 
 def nvcc_flags() -> tuple[str, ...]:
-    """Some projects edit torch's own list, to get the operators of `half` back."""
+    """Return torch's nvcc flags, as edited by a project that wants `half`'s operators back."""
     builder = sys.modules.get("torch.utils.cpp_extension")
     return tuple(getattr(builder, "COMMON_NVCC_FLAGS", USUAL_NVCC_FLAGS))
 
@@ -57,7 +58,7 @@ def include_dirs(folder: Path) -> tuple[str, ...]:
 
 
 def read(folder: Path, environment: Environment, cache_folder: str | None = None) -> Framework:
-    """`cache_folder` is a folder in which to remember what only a running torch can tell."""
+    """Describe the torch in `folder`. `cache_folder` keeps what only a running torch can tell."""
     version_file = read_text(folder / "version.py")
     about = dict(re.findall(r"^(\w+)[^=\n]*= ['\"](.*)['\"]", version_file, re.M))
     if "__version__" not in about:
@@ -87,7 +88,7 @@ def read(folder: Path, environment: Environment, cache_folder: str | None = None
 
 
 def _cxx_standard(folder: Path, builder: str) -> int:
-    """What its own builder passes most often. Its CMake file spells this in several ways."""
+    """Return the C++ standard that torch's builder names most often, or else its CMake file."""
     cmake = read_text(folder / "share/cmake/Torch/TorchConfig.cmake")
     named = re.findall(r"-std=c\+\+(\d\d)\b", builder) or re.findall(
         r"(?:CXX_STANDARD |cxx_std_)(\d\d)", cmake
@@ -96,6 +97,7 @@ def _cxx_standard(folder: Path, builder: str) -> int:
 
 
 def _built_for(folder: Path) -> tuple[Arch, ...]:
+    """Read the targets that torch was compiled for."""
     config = read_text(folder / "include/ATen/cuda/CUDAConfig.h")
     flags = re.search(r"#define NVCC_FLAGS_EXTRA .*", config)
     numbers = re.findall(r"(?:sm|compute)_(\d{2,3})", flags[0] if flags else "")
@@ -103,7 +105,7 @@ def _built_for(folder: Path) -> tuple[Arch, ...]:
 
 
 def _nvidia_wheels(folder: Path, cuda: Release | None) -> list[Path]:
-    """From CUDA 13 the wheels share one folder. Before, each library has its own."""
+    """List the folders of NVIDIA's wheels: one from CUDA 13, and one for each library before."""
     if cuda is None:
         return []
     shared = [f"cu{cuda.major}"]
@@ -114,7 +116,10 @@ def _nvidia_wheels(folder: Path, cuda: Release | None) -> list[Path]:
 def _abi_defines(
     folder: Path, builder: str, environment: Environment, cache_folder: str | None
 ) -> tuple[str, ...]:
-    """Older releases need their C++ ABI spelled out, and it differs between builds of one."""
+    """Return the macros that select torch's C++ ABI, which older releases need.
+
+    They differ between builds of one release, so torch is imported in a child process to ask it.
+    """
     if sys.platform != "linux" or not re.search("-D_GLIBCXX_USE_CXX11_ABI|-DPYBIND11_", builder):
         return ()
     status = (folder / "version.py").stat()
@@ -124,11 +129,11 @@ def _abi_defines(
         return tuple(json.loads(note.read_text()))
     parts = ["COMPILER_TYPE", "STDLIB", "BUILD_ABI"] if "-DPYBIND11_" in builder else []
     argv = [sys.executable, "-c", _ASK_FOR_ABI, str(folder.parent), *parts]
-    answer = run_capture(argv, environment, timeout=300)
-    defines = re.search(r'^\["-D.*\]$', answer.text, re.MULTILINE)
-    if not answer.ok or defines is None:
+    result = run_capture(argv, environment, timeout=300)
+    defines = re.search(r'^\["-D.*\]$', result.text, re.MULTILINE)
+    if not result.ok or defines is None:
         raise BuildError(
-            f"torch in {folder} can't be imported", answer.last_line, fix="reinstall torch"
+            f"torch in {folder} can't be imported", result.last_line, fix="reinstall torch"
         )
     with contextlib.suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)

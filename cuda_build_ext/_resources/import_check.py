@@ -15,7 +15,7 @@ BUILT: dict[str, object] = {}
 
 
 def mismatch(built: dict[str, object], version: str, cuda: str | None, cxx11_abi: bool) -> str:
-    """Why binaries with this build record can't load under that torch, if they can't."""
+    """Say why binaries with this build record can't load under that torch. Empty if they can."""
 
     def release(text: object) -> list[int]:
         return [int(number) for number in re.findall(r"\d{1,9}", str(text))[:2]]
@@ -25,7 +25,7 @@ def mismatch(built: dict[str, object], version: str, cuda: str | None, cxx11_abi
         wanted = f"torch {built['stable_abi']} or newer"
     else:
         # Nightly and source builds change their ABI from one commit to the next.
-        is_snapshot = any(re.search(r"dev|a0", str(each)) for each in (built["torch"], version))
+        is_snapshot = any(re.search(r"dev|a0", str(text)) for text in (built["torch"], version))
         fits = (
             version == built["torch"]
             if is_snapshot
@@ -42,6 +42,7 @@ def mismatch(built: dict[str, object], version: str, cuda: str | None, cxx11_abi
 
 
 def _load() -> None:
+    """Check torch, and replace this package in `sys.modules` by the extension."""
     import torch
 
     cxx11_abi = bool(getattr(torch._C, "_GLIBCXX_USE_CXX11_ABI", True))

@@ -1,1 +1,1 @@
-"""`cuda-build-ext run`: stand in for `torch.utils.cpp_extension` in a command and its children."""
+"""`cuda-build-ext run`: replace torch's extension builder in a command and its children."""

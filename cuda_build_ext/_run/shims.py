@@ -23,13 +23,16 @@ from .._setuptools.extension import CppExtension, CUDAExtension
 
 
 class BuildExtension(build_ext.BuildExtension):
+    """Our command, with warnings for a project that was written for torch's builder."""
+
     def build_extensions(self) -> None:
         self._warn_of_another_torch()
         self._warn_of_unused_kernels()
-        self._unknown_options = []  # torch ignores them, and the project isn't the user's
+        self._unknown_options = []  # torch ignores these, and the user can't mend the project
         super().build_extensions()
 
     def _warn_of_another_torch(self) -> None:
+        """Warn if pip's isolated build has fetched another torch than the user's."""
         torch = self.context.framework
         users = json.loads(self.context.environment.get(RUN_VARIABLE) or "{}").get("torch")
         is_isolated = torch is not None and PIP_BUILD_FOLDER in torch.root
@@ -40,10 +43,11 @@ class BuildExtension(build_ext.BuildExtension):
             )
 
     def _warn_of_unused_kernels(self) -> None:
-        sources = [Path(source) for each in self.extensions for source in each.sources]
+        """Warn if the project has `.cu` files and its setup.py has left all of them out."""
+        sources = [Path(source) for extension in self.extensions for source in extension.sources]
         if uses_cuda(sources):
             return
-        folders = {each.parent for each in sources}
+        folders = {source.parent for source in sources}
         kernels = [path for top in folders for path in (*top.glob("*.cu"), *top.glob("*/*.cu"))]
         if unused := min(kernels, default=None):
             self.context.reporter.warn(
@@ -53,7 +57,7 @@ class BuildExtension(build_ext.BuildExtension):
 
 
 def _importable(loader: Callable[..., Any]) -> Callable[..., Any]:
-    """Code written for torch's loader, such as StyleGAN's, imports the result by its name."""
+    """Wrap a loader so that its result can be imported by name, as StyleGAN's code expects."""
 
     @functools.wraps(loader)
     def load_and_register(*args: Any, **kwargs: Any) -> Any:
@@ -72,6 +76,7 @@ _registered: list[ModuleType] = []
 
 
 def install(module: Any) -> None:
+    """Replace the public names in `torch.utils.cpp_extension`, keeping the originals."""
     ours = {
         "BuildExtension": BuildExtension,
         "CppExtension": CppExtension,

@@ -14,12 +14,15 @@ from .._model.toolchain import Framework, Gpu, Toolkit
 
 TARGET_OPTIONS = ("-gencode", "-arch", "-code")
 _CODE = re.compile(r"\b(sm|compute|lto)_(\d{2,3}[af]?)\b")
-# Every real target below the oldest of a current toolkit, and the one that CUDA 13 renamed.
+# Targets that older toolkits had, and 10.1, which CUDA 13 renamed. One of these that nvcc lacks
+# is dropped with a warning. Any other that it lacks is an error.
 _FORMER = {*map(Arch.from_number, "20 21 30 32 35 37 50 52 53 60 61 62 70 72 75 101".split())}
 
 
 @dataclass(frozen=True)
 class Targets:
+    """The chosen targets, nvcc's flags for them, and why they were chosen."""
+
     archs: tuple[Arch, ...]
     flags: tuple[str, ...]
     reason: str
@@ -30,6 +33,8 @@ class Targets:
 
 @dataclass(frozen=True)
 class TargetChooser:
+    """Turns lists, flags and GPUs into targets that this toolkit can build."""
+
     toolkit: Toolkit
     framework: Framework | None
     gpus: Callable[[], Sequence[Gpu]]
@@ -42,6 +47,7 @@ class TargetChooser:
         users_list: str | None,
         origin: str = "TORCH_CUDA_ARCH_LIST",
     ) -> Targets:
+        """Take the project's flags, or else the user's list, the GPUs, or a default for no GPU."""
         if targets := self._from_flags(project_options):
             return targets
         if users_list is not None:
@@ -49,9 +55,10 @@ class TargetChooser:
         if self.gpus():
             names = ", ".join(dict.fromkeys(gpu.name for gpu in self.gpus()))
             return _targets(self._native(), f"for the visible GPUs: {names}")
-        return self._portable()
+        return self._without_gpu()
 
     def from_list(self, text: str, origin: str) -> Targets:
+        """Expand a list's families and keywords. `origin` names the list in messages."""
         try:
             typed = ArchList.parse(text)
         except SettingError as error:
@@ -65,9 +72,9 @@ class TargetChooser:
         return _targets(self._surviving(canonical(wanted), origin), f"from {origin}")
 
     def overridden(self, asked: Sequence[Arch], forced: str) -> Targets:
-        """The forced targets in place of those that a source `asked` for, where they can be."""
+        """Put the forced targets in place of those that a source `asked` for, where it can work."""
         wanted = self.from_list(forced, "force-archs").archs
-        given = [arch for each in wanted if (arch := self._adapted(each, asked))]
+        given = [arch for target in wanted if (arch := self._adapted(target, asked))]
         if not asked:
             return _targets(given, "forced")
         instead = f"the project's {format_list(canonical(asked))}"
@@ -78,15 +85,16 @@ class TargetChooser:
         return _targets(lowest.archs, f"the lowest of {instead}, which rule out {forced}")
 
     def _adapted(self, wanted: Arch, asked: Sequence[Arch]) -> Arch | None:
+        """Fit a forced target to a source: 9.0 becomes 9.0a if it asks for that. None if unfit."""
         if not asked:
             return wanted
         if wanted.capability < min(asked).capability:
             return None
-        for each in sorted(asked, key=lambda arch: arch.suffix):
-            suffixed = replace(wanted, suffix=each.suffix)
-            if each.suffix and can_run(each, wanted) and self._supports(suffixed):
+        for named in sorted(asked, key=lambda arch: arch.suffix):
+            suffixed = replace(wanted, suffix=named.suffix)
+            if named.suffix and can_run(named, wanted) and self._supports(suffixed):
                 return wanted if wanted.suffix else suffixed
-        # A source that names only chips and families uses instructions that others lack.
+        # A source that asks only for `a` and `f` targets uses instructions that other GPUs lack.
         is_generic = any(not arch.suffix and arch.capability <= wanted.capability for arch in asked)
         return wanted if is_generic else None
 
@@ -97,7 +105,7 @@ class TargetChooser:
         return sorted(arch for arch in self.toolkit.archs if not arch.suffix)
 
     def _is_removed(self, arch: Arch, origin: str) -> bool:
-        """Raises for a target that this nvcc never had."""
+        """Whether this nvcc has dropped the target. Raises for one that it never had."""
         if self._supports(arch):
             return False
         known = self._plain_archs()
@@ -113,6 +121,7 @@ class TargetChooser:
         raise SettingError(f"{name} is no such target", choices, fix="use targets from that list")
 
     def _report_removed(self, removed: Iterable[Arch], origin: str) -> None:
+        """Warn that these targets are dropped, or raise under `strict`."""
         removed = canonical(arch.with_ptx(False) for arch in removed)
         if removed:
             summary = f"dropping {format_list(removed)} from {origin}: {self._removal()}"
@@ -124,6 +133,7 @@ class TargetChooser:
         return f"removed in CUDA {self.toolkit.release}, which starts at {self._plain_archs()[0]}"
 
     def _surviving(self, wanted: Sequence[Arch], origin: str) -> list[Arch]:
+        """Drop the targets that this nvcc has removed. Raises if none is left."""
         removed = [arch for arch in wanted if self._is_removed(arch, origin)]
         if len(removed) == len(wanted):
             raise SettingError(
@@ -135,6 +145,7 @@ class TargetChooser:
         return [arch for arch in wanted if arch not in removed]
 
     def _expand(self, keyword: str, origin: str) -> list[Arch]:
+        """List the targets that `native`, `all` or `all-major` stands for."""
         if keyword == "native":
             if not self.gpus():
                 fix = 'name the targets, such as "8.0;9.0", or unset it for a portable build'
@@ -147,9 +158,10 @@ class TargetChooser:
         return [*known, max(arch for arch in known if arch.minor == 0).with_ptx()]
 
     def _native(self) -> list[Arch]:
+        """List the visible GPUs' targets, with PTX for the newest."""
         wanted = []
         for gpu in self.gpus():
-            older = [each for each in self._plain_archs() if each < gpu.arch and not each.is_tegra]
+            older = [arch for arch in self._plain_archs() if arch < gpu.arch and not arch.is_tegra]
             if self._supports(gpu.arch) or not older:
                 wanted.append(gpu.arch)
             else:
@@ -161,7 +173,8 @@ class TargetChooser:
         archs = sorted(self._surviving(wanted, "the visible GPUs"))
         return [*archs, archs[-1].with_ptx()]
 
-    def _portable(self) -> Targets:
+    def _without_gpu(self) -> Targets:
+        """Take the framework's own targets, or each major one, for a machine with no GPU."""
         framework = self.framework
         archs = [arch for arch in (framework.archs if framework else ()) if self._supports(arch)]
         if framework is None or not archs:
@@ -170,6 +183,7 @@ class TargetChooser:
         return _targets([*archs, archs[-1].with_ptx()], reason)
 
     def _from_flags(self, options: Sequence[Option]) -> Targets | None:
+        """Keep the project's target flags, less removed targets. None if no flag is left."""
         origin = "the project's flags"
         kept: list[Option] = []
         archs: list[Arch] = []
@@ -184,7 +198,7 @@ class TargetChooser:
                 archs += expanded.archs
             else:
                 named = [(kind, Arch.from_number(number)) for kind, number in _CODE.findall(codes)]
-                live = [each for each in named if not self._is_removed(each[1], origin)]
+                live = [pair for pair in named if not self._is_removed(pair[1], origin)]
                 removed += [arch for kind, arch in named if (kind, arch) not in live]
                 archs += [arch.with_ptx(kind == "compute") for kind, arch in live]
                 bases = [Arch.from_number(number) for _, number in _CODE.findall(virtual)]
@@ -204,7 +218,7 @@ def names_targets(nvcc_flags: Iterable[str]) -> bool:
 def named_in_flags(options: Sequence[Option]) -> list[Arch]:
     """Every target that these flags name, whether or not this nvcc has it."""
     codes = (option.value.partition("code=")[2] for option in _as_gencode(options))
-    return [Arch.from_number(number) for each in codes for _, number in _CODE.findall(each)]
+    return [Arch.from_number(number) for code in codes for _, number in _CODE.findall(code)]
 
 
 def _targets(archs: Iterable[Arch], reason: str) -> Targets:
@@ -218,15 +232,15 @@ def _gencode(virtual: str, codes: Iterable[tuple[str, Arch]]) -> Option:
 
 
 def _as_gencode(options: Sequence[Option]) -> list[Option]:
-    """Spell `-arch` and `-code` as `-gencode` in the value, and leave the words as they were."""
+    """Pick out the target options, giving `-arch` and `-code` a value in `-gencode`'s syntax."""
     result = [option for option in options if option.name == "-gencode"]
-    arch = next((each for each in reversed(options) if each.name == "-arch"), None)
-    codes = [each for each in options if each.name == "-code"]
+    arch = next((option for option in reversed(options) if option.name == "-arch"), None)
+    codes = [option for option in options if option.name == "-code"]
     if arch is None:
-        return result + [Option("-gencode", f"code={each.value}", each.words) for each in codes]
+        return result + [Option("-gencode", f"code={code.value}", code.words) for code in codes]
     named = _CODE.search(arch.value)
     if named is None:
         return [*result, arch]
     implied = f"{arch.value},compute_{named[2]}"
-    value = f"arch=compute_{named[2]},code={','.join(each.value for each in codes) or implied}"
+    value = f"arch=compute_{named[2]},code={','.join(code.value for code in codes) or implied}"
     return [*result, Option("-gencode", value, to_arguments([arch, *codes]))]

@@ -81,6 +81,7 @@ class ToolkitChooser:
 def check_match(
     toolkit: Toolkit, framework: Framework, fix: str, reporter: Reporter, *, strict: bool
 ) -> None:
+    """Raise if the toolkit's major release isn't the framework's. Another minor only warns."""
     wanted = require_cuda(framework)
     this = f"this {framework.name} ({framework.version}, built with CUDA {wanted})"
     if toolkit.release.major != wanted.major:
@@ -92,6 +93,7 @@ def check_match(
 
 
 def require_cuda(framework: Framework) -> Release:
+    """Return the CUDA release that the framework was built with. Raises if it has none."""
     if framework.cuda is None:
         kind = "a ROCm build" if framework.is_rocm else "a CPU-only build"
         raise BuildError(
@@ -103,7 +105,8 @@ def require_cuda(framework: Framework) -> Release:
 
 
 def no_toolkit(found: Found, wanted: Release | None, needed_by: str = "") -> BuildError:
-    broken = [f"{each.path}: {each.why}" for each in found if isinstance(each, Unusable)]
+    """Make the error for a machine with no working nvcc."""
+    broken = [f"{nvcc.path}: {nvcc.why}" for nvcc in found if isinstance(nvcc, Unusable)]
     return BuildError(
         f"{needed_by or 'this build'} needs nvcc, the CUDA compiler, and none was found",
         "looked in: CUDA_HOME, PATH, NVIDIA's wheels, conda, /usr/local/cuda*, /opt, Debian, NVHPC",
@@ -118,6 +121,7 @@ def compiler_wheels(release: Release) -> str:
 
 
 def install_command(release: Release) -> str:
+    """Say how to install this release of the toolkit."""
     if release.major >= 13:
         return f'pip install "{compiler_wheels(release)}"'
     if release.major == 12:  # PyPI's nvcc wheels before 13 hold only ptxas

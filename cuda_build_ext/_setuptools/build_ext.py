@@ -29,11 +29,12 @@ _SETTING_KEYS = {name.replace("-", "_") for name in key_names(Settings)}
 
 
 class ExtensionError(setuptools_errors.CompileError, BuildError):
-    """setuptools prints one of its own errors without a traceback."""
+    """A `BuildError` that is also setuptools' own error, which it prints without a traceback."""
 
 
 @contextlib.contextmanager
 def _without_traceback() -> Iterator[None]:
+    """Turn a `BuildError` from this block into an `ExtensionError`."""
     try:
         yield
     except ExtensionError:
@@ -45,11 +46,20 @@ def _without_traceback() -> Iterator[None]:
 
 
 class BuildExtension(build_ext):
-    """Builds C++ and CUDA extensions for torch. A drop-in for torch's class of this name."""
+    """The `build_ext` command for C++ and CUDA extensions, in place of torch's of this name.
+
+    Use it as `setup(cmdclass={"build_ext": BuildExtension})`. It compiles all extensions together,
+    unless a subclass overrides `build_extension`. A failure raises an error that is both a
+    `BuildError` and setuptools' `CompileError`. An optional extension that fails only warns.
+    """
 
     @classmethod
     def with_options(cls, **options: Any) -> type[BuildExtension]:
-        """A subclass with these options: `no_python_abi_suffix`, `use_ninja`, or any setting."""
+        """Return a subclass with these options: `no_python_abi_suffix`, `use_ninja` or any setting.
+
+        Write a setting with underscores, as in `min_cuda="12.4"`. An unknown option gives a
+        warning.
+        """
 
         def initialize(self: BuildExtension, *args: Any, **kwargs: Any) -> None:
             cls.__init__(self, *args, **{**kwargs, **options})
@@ -69,6 +79,7 @@ class BuildExtension(build_ext):
 
     @property
     def context(self) -> BuildContext:
+        """The context of this build, made when first needed."""
         if self._context is None:
             debugging = {"fast": False} if self.debug else {}  # a debugger wants all of torch's API
             self._context = current_context(
@@ -96,6 +107,7 @@ class BuildExtension(build_ext):
         return ext.export_symbols if os.name == "nt" else super().get_export_symbols(ext)
 
     def build_extensions(self) -> None:
+        """Build all extensions: together, one by one for a subclass, or with torch's builder."""
         self.check_extensions_list(self.extensions)
         self._context = None  # a subclass may have set variables since
         with _without_traceback():
@@ -111,6 +123,7 @@ class BuildExtension(build_ext):
                         self.build_extension(extension)
 
     def build_extension(self, ext: Extension) -> None:
+        """Build one extension. A subclass may override this and call it."""
         with _without_traceback():
             if isinstance(ext, Library) or torch_fallback.is_needed(self.extensions, self.context):
                 super().build_extension(ext)
@@ -118,12 +131,14 @@ class BuildExtension(build_ext):
                 self._build_together([ext])
 
     def copy_file(self, infile: Any, outfile: Any, *args: Any, **kwargs: Any) -> Any:
+        """Copy a library atomically, since a running process may have the old one loaded."""
         if not str(infile).endswith(".so") or os.path.isdir(outfile):
             return super().copy_file(infile, outfile, *args, **kwargs)
         publish(os.fspath(infile), os.fspath(outfile))
         return outfile, True
 
     def copy_extensions_to_source(self) -> None:
+        """Copy the libraries in place, after removing what earlier builds left there."""
         for extension in self.extensions:
             built, in_place = self._locations(extension)
             import_check.remove(in_place)
@@ -132,19 +147,19 @@ class BuildExtension(build_ext):
         super().copy_extensions_to_source()
 
     def get_source_files(self) -> list[str]:
-        """With the headers, so that an sdist is complete."""
+        """List the sources and their headers, so that an sdist is complete."""
         self.check_extensions_list(self.extensions)
         shipped = (path for extension in self.extensions for path in project_files(extension))
         listed = (path for path in super().get_source_files() if not os.path.isabs(path))
         return list(dict.fromkeys([*listed, *shipped]))
 
     def copies_of(self, extension: Extension) -> list[str]:
-        """Where a finished build has put it."""
+        """List the paths at which a finished build has put this extension."""
         built, in_place = self._locations(extension)
         return list(filter(os.path.exists, [built, in_place] if self.inplace else [built]))
 
     def _locations(self, extension: Extension) -> tuple[str, str]:
-        """In the build folder, and in the source tree."""
+        """Return the extension's path in the build folder, and its path in the source tree."""
         name = self.get_ext_fullname(extension.name)
         filename = self.get_ext_filename(name)
         build_py: Any = self.get_finalized_command("build_py")
@@ -154,6 +169,7 @@ class BuildExtension(build_ext):
 
     @contextlib.contextmanager
     def _unless_optional(self, extension: Extension) -> Iterator[None]:
+        """Turn a failure in this block into a warning, if the extension is optional."""
         try:
             yield
         except (setuptools_errors.CCompilerError, setuptools_errors.BaseError) as error:
@@ -165,6 +181,7 @@ class BuildExtension(build_ext):
         self.context.reporter.warn(f"the optional extension {name} was not built: {error}")
 
     def _build_together(self, extensions: Sequence[Extension]) -> None:
+        """Send these extensions through the pipeline as one request."""
         specs = []
         for extension in extensions:
             if extension.optional:  # if it fails, an earlier build of it must not be shipped
@@ -179,6 +196,7 @@ class BuildExtension(build_ext):
             self._skip(name, error)
 
     def _describe(self, extension: Extension) -> ExtensionSpec:
+        """Make an extension's spec from what setuptools would pass to its compiler."""
         recorder = Recorder(self.compiler)
         compiler, self.compiler = self.compiler, recorder.compiler
         try:

@@ -16,18 +16,26 @@ Sources = Iterable[str | os.PathLike[str]]
 
 
 class TorchExtension(Extension):
-    """Made by one of our constructors."""
+    """An extension made by `CppExtension` or `CUDAExtension`."""
 
     is_cuda = False
 
 
 def CppExtension(name: str, sources: Sources, *args: Any, **kwargs: Any) -> Extension:  # noqa: N802
-    """An extension that uses torch's C++ API. Takes the arguments of `setuptools.Extension`."""
+    """Return a `setuptools.Extension` with torch's include folders and libraries added.
+
+    The arguments are those of `Extension`. `extra_compile_args` may also be a dictionary with the
+    keys `"cxx"` and `"nvcc"`. It needs neither torch nor a toolkit until it is built.
+    """
     return _extension(name, sources, *args, **kwargs)
 
 
 def CUDAExtension(name: str, sources: Sources, *args: Any, **kwargs: Any) -> Extension:  # noqa: N802
-    """As `CppExtension`, with CUDA. `dlink=True` or `dlink_libraries` adds a device link."""
+    """Return an extension as `CppExtension` does, which also links to the CUDA runtime.
+
+    `dlink=True` adds a device link, for relocatable device code. `dlink_libraries` does too, and
+    names the libraries of device code to link.
+    """
     device_libraries = kwargs.pop("dlink_libraries", None) or []
     links_device_code = kwargs.pop("dlink", False) or device_libraries
     extension = _extension(name, sources, *args, **kwargs)
@@ -37,16 +45,21 @@ def CUDAExtension(name: str, sources: Sources, *args: Any, **kwargs: Any) -> Ext
         flags: Any = extension.extra_compile_args
         if not isinstance(flags, dict):
             flags = {"cxx": list(flags), "nvcc": list(flags)}
-        own = [*flags.get("nvcc_dlink", ()), "-dlink", *(f"-l{each}" for each in device_libraries)]
+        own = [
+            *flags.get("nvcc_dlink", ()),
+            "-dlink",
+            *(f"-l{library}" for library in device_libraries),
+        ]
         extension.extra_compile_args = {**flags, "nvcc_dlink": own}  # type: ignore[assignment]
     return extension
 
 
 def _extension(name: str, sources: Sources, *args: Any, **kwargs: Any) -> TorchExtension:
+    """Make an extension with torch's folders and CPU libraries."""
     listed = [sources] if isinstance(sources, (str, os.PathLike)) else sources
-    extension = TorchExtension(name, [os.fspath(each) for each in listed], *args, **kwargs)
+    extension = TorchExtension(name, [os.fspath(source) for source in listed], *args, **kwargs)
     extension.language = "c++"
-    # New lists: callers often share one between extensions.
+    # Callers often share one list between extensions, so these make new lists.
     folder = torch_folder()
     extension.include_dirs = [*extension.include_dirs, *(include_dirs(folder) if folder else ())]
     extension.library_dirs = [*extension.library_dirs, *([str(folder / "lib")] if folder else ())]

@@ -24,6 +24,7 @@ def mismatch(record: BuildRecord, torch: Framework) -> str:
 
 
 def path_for(library: str) -> Path:
+    """Return where a library's import check goes: in a package with the module's name."""
     folder, name = os.path.split(library)
     return Path(folder, name.partition(".")[0], "__init__.py")
 
@@ -35,6 +36,7 @@ def is_import_check(path: str | Path) -> bool:
 
 
 def write(library: str, module: str, distribution: str, record: BuildRecord) -> None:
+    """Write the import check for a library, if that is a Python module."""
     if not _is_importable(library, module):
         return
     path = path_for(library)
@@ -47,13 +49,14 @@ def write(library: str, module: str, distribution: str, record: BuildRecord) -> 
     }
     text = Path(template.__file__).read_text(encoding="utf-8")
     path.parent.mkdir(exist_ok=True)
-    # Python trusts bytecode by the second and the size, and a new version may match in both.
+    # Python reuses bytecode if the source has the same size and time to the second. A new check
+    # may match in both, so the bytecode must go.
     shutil.rmtree(path.parent / "__pycache__", ignore_errors=True)
     path.write_text(text.replace(_BLANK, f"{_BLANK[:-2]}{built!r}"), encoding="utf-8")
 
 
 def remove(library: str) -> None:
-    """An earlier editable install's check would vouch for a library that has been replaced."""
+    """Remove an earlier install's check, which would vouch for a library that is replaced."""
     if is_import_check(path := path_for(library)):
         path.unlink()
         shutil.rmtree(path.parent / "__pycache__", ignore_errors=True)
@@ -62,7 +65,7 @@ def remove(library: str) -> None:
 
 
 def _is_importable(library: str, module: str) -> bool:
-    """A library of operators has no module in it, and is loaded by its path."""
+    """Whether the library is a Python module. One with only operators is loaded by its path."""
     entry = f"PyInit_{module.rpartition('.')[2]}\0".encode()
     with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         return data.find(entry) >= 0

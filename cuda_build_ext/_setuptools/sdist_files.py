@@ -18,17 +18,17 @@ _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULT
 
 
 def project_files(extension: Extension) -> list[str]:
-    """Relative to the current folder, and only those inside it. No compiler is needed.
+    """List an extension's files in the current folder, as relative paths, without a compiler.
 
-    That is every header beside a source or under an include folder, and whatever else they
-    `#include` by name, whichever `#if` it is under.
+    They are its sources, every header beside a source or under an include folder, and whatever else
+    those `#include` by name, whichever `#if` it is under.
     """
     listed = [*extension.sources, *extension.depends, *getattr(extension, "other_sources", ())]
     in_flags = [flag.value for flag in parse_gcc_args(all_flags(extension)) if flag.name == "-I"]
     folders = list(_inside([*extension.include_dirs, *filter(None, in_flags)]))
     pending = list(_inside(listed))
-    for folder in {os.path.dirname(each) or os.curdir for each in pending}:
-        pending += _inside(each for each in Path(folder).glob("*") if each.suffix in _HEADERS)
+    for folder in {os.path.dirname(path) or os.curdir for path in pending}:
+        pending += _inside(path for path in Path(folder).glob("*") if path.suffix in _HEADERS)
     for folder in folders:
         pending += _inside(_headers_under(folder))
     found: set[str] = set()
@@ -43,6 +43,7 @@ def project_files(extension: Extension) -> list[str]:
 
 
 def _inside(paths: Iterable[str | os.PathLike[str]]) -> Iterator[str]:
+    """Yield the paths that are the project's own, relative to the current folder."""
     for path in map(os.path.relpath, paths):
         parts = path.split(os.sep)
         if parts[0] != os.pardir and "site-packages" not in parts:
@@ -50,18 +51,19 @@ def _inside(paths: Iterable[str | os.PathLike[str]]) -> Iterator[str]:
 
 
 def _headers_under(top: str) -> Iterator[str]:
+    """Yield the headers in a tree, skipping build folders and virtual environments."""
     for folder, subfolders, names in os.walk(top):
         subfolders[:] = [
-            each
-            for each in subfolders
-            if not each.startswith(".") and each not in _NOT_THE_PROJECTS
-            if not os.path.exists(os.path.join(folder, each, "pyvenv.cfg"))
+            name
+            for name in subfolders
+            if not name.startswith(".") and name not in _NOT_THE_PROJECTS
+            if not os.path.exists(os.path.join(folder, name, "pyvenv.cfg"))
         ]
         yield from (os.path.join(folder, name) for name in names if name.endswith(_HEADERS))
 
 
 def all_flags(extension: Extension) -> list[str]:
-    """Those for any compiler, and the extension's macros as flags."""
+    """List the extension's macros as flags, and its flags for every compiler."""
     given: Any = extension.extra_compile_args or []
     groups = given.values() if isinstance(given, Mapping) else [given]
     macros = (

@@ -26,11 +26,13 @@ PLATFORM = sys.platform
 
 
 def is_needed(extensions: Sequence[Extension], context: BuildContext) -> bool:
-    has_sycl = any(str(source).endswith(".sycl") for each in extensions for source in each.sources)
+    """Whether torch's builder must do the compiling."""
+    has_sycl = any(str(source).endswith(".sycl") for ext in extensions for source in ext.sources)
     return PLATFORM != "linux" or has_sycl or bool(context.framework and context.framework.is_rocm)
 
 
 def build(command: build_ext, context: BuildContext) -> None:
+    """Build the command's extensions with torch's builder, using our toolkit and targets."""
     is_rocm = context.torch.is_rocm
     variables = {"MAX_JOBS": str(context.budget().jobs or context.budget().slots())}
     if PLATFORM == "win32":
@@ -45,13 +47,14 @@ def build(command: build_ext, context: BuildContext) -> None:
             cpp_extension.CUDA_HOME = variables["CUDA_HOME"]
         builder: Any = torchs_own("BuildExtension")(command.distribution)
         vars(builder).update(vars(command))
-        builder.extensions = [_prepared(each, context) for each in command.extensions]
+        builder.extensions = [_prepared(ext, context) for ext in command.extensions]
         # A subclass's own build_extension still runs, and reaches torch's patched compiler.
         builder.build_extension = command.build_extension
         builder.build_extensions()
 
 
 def _prepared(original: Extension, context: BuildContext) -> Extension:
+    """Return a copy of an extension with the flags and libraries that torch's builder needs."""
     extension: Any = copy.copy(original)
     if isinstance(original, TorchExtension) and original.is_cuda:
         # torch's constructor adds this platform's GPU libraries, and hipifies for ROCm.
@@ -60,7 +63,7 @@ def _prepared(original: Extension, context: BuildContext) -> Extension:
             list(original.sources),
             include_dirs=list(original.include_dirs),
             library_dirs=list(original.library_dirs),
-            libraries=[each for each in original.libraries if each not in CUDA_LIBRARIES],
+            libraries=[library for library in original.libraries if library not in CUDA_LIBRARIES],
             py_limited_api=original.py_limited_api,
         )
         for name in ("sources", "include_dirs", "library_dirs", "libraries"):
@@ -68,14 +71,14 @@ def _prepared(original: Extension, context: BuildContext) -> Extension:
     groups = {key: list(flags) for key, flags in flag_groups(original, context).items()}
     if isinstance(original, TorchExtension) or "torch" in original.libraries:
         for key in ("cxx", "nvcc"):
-            groups[key] = _raised(groups[key], context)
+            groups[key] = _with_raised_standard(groups[key], context)
     if not context.torch.is_rocm and uses_cuda(original.sources, original.libraries):
         groups["nvcc"] = _with_targets(groups["nvcc"], context, len(extension.sources))
     extension.extra_compile_args = groups
     return extension  # type: ignore[no-any-return]
 
 
-def _raised(flags: list[str], context: BuildContext) -> list[str]:
+def _with_raised_standard(flags: list[str], context: BuildContext) -> list[str]:
     """Raise a standard that the project names. torch's builder adds one where it names none."""
     spelled = [flag.replace("/std:", "-std=") for flag in flags]
     raised = with_standard(spelled, context.torch, context.reporter)
@@ -86,9 +89,10 @@ def _raised(flags: list[str], context: BuildContext) -> list[str]:
 
 
 def _with_targets(flags: list[str], context: BuildContext, files: int) -> list[str]:
+    """Replace the target flags by the chosen ones, and add `--threads`."""
     targets = context.targets(tuple(flags))
     context.reporter.info(f"targets {targets}")
-    options = [each for each in parse_nvcc_args(flags) if each.name not in TARGET_OPTIONS]
+    options = [option for option in parse_nvcc_args(flags) if option.name not in TARGET_OPTIONS]
     result = [*to_arguments(options), *targets.flags]
     if context.toolkit.release >= THREADS_SINCE and last_value(options, "-t") is None:
         result += ["--threads", str(context.budget().nvcc_threads(files, len(targets.archs)))]

@@ -1,4 +1,4 @@
-"""Turn what setuptools would hand to its compiler into a request for one binary."""
+"""Turn what setuptools would hand to its compiler into an `ExtensionSpec`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _TORCH_LIBRARIES = {"c10", "torch", "torch_cpu", "torch_python"}
 
 
 class Recorder:
-    """Has a `compiler` that only takes notes, so that setuptools and Cython still do their part."""
+    """Holds a `compiler` that only records its calls, so setuptools and Cython do their part."""
 
     def __init__(self, compiler: Any) -> None:
         self.compiler = copy.copy(compiler)
@@ -42,6 +42,7 @@ class Recorder:
 
 
 def to_spec(extension: Extension, recorder: Recorder, context: BuildContext) -> ExtensionSpec:
+    """Make a spec from an extension and the calls that were recorded for it."""
     compiler, compiling, linking = recorder.compiler, recorder.compiling, recorder.linking
     sources = _strings(compiling["sources"])
     groups = flag_groups(extension, context)
@@ -58,7 +59,7 @@ def to_spec(extension: Extension, recorder: Recorder, context: BuildContext) -> 
         name=extension.name,
         output=os.fspath(linking["output"]),
         sources=sources,
-        include_dirs=tuple(each for each in include_dirs if each not in guessed),
+        include_dirs=tuple(folder for folder in include_dirs if folder not in guessed),
         macros=macros,
         base_flags=(*_base_flags(compiler.compiler_so, context), *debug),
         cxx_flags=groups["cxx"],
@@ -70,7 +71,7 @@ def to_spec(extension: Extension, recorder: Recorder, context: BuildContext) -> 
         base_link_flags=(*_flags_of(compiler.linker_so), *debug),
         extra_objects=_strings(merged("objects")),
         library_dirs=tuple(
-            each for each in _strings(merged("library_dirs")) if each not in guessed
+            folder for folder in _strings(merged("library_dirs")) if folder not in guessed
         ),
         libraries=_strings(merged("libraries")),
         link_flags=(
@@ -84,6 +85,7 @@ def to_spec(extension: Extension, recorder: Recorder, context: BuildContext) -> 
 
 
 def flag_groups(extension: Extension, context: BuildContext) -> dict[str, tuple[str, ...]]:
+    """Return `extra_compile_args` by compiler. It always has the keys "cxx" and "nvcc"."""
     flags: Any = extension.extra_compile_args or []
     if not isinstance(flags, Mapping):
         flags = {"cxx": flags, "nvcc": flags}
@@ -109,13 +111,13 @@ def _macro_flag(macro: tuple[object, ...]) -> str:
 
 
 def _flags_of(command: Sequence[str]) -> list[str]:
-    """A command such as `ccache gcc -O2`, less its programs."""
-    return list(itertools.dropwhile(lambda word: not word.startswith("-"), command))
+    """Return the flags of a command such as `ccache gcc -O2`, without its executables."""
+    return list(itertools.dropwhile(lambda flag: not flag.startswith("-"), command))
 
 
 def _base_flags(command: Sequence[str], context: BuildContext) -> list[str]:
-    """Python's CFLAGS bring `-g`, which slows a compile by a third and makes objects huge."""
-    users = {word for name in ("CFLAGS", "CPPFLAGS") for word in context.environment.words(name)}
+    """Return setuptools' own flags, less Python's `-g`, which makes compiles slow and large."""
+    users = {flag for name in ("CFLAGS", "CPPFLAGS") for flag in context.environment.words(name)}
     pythons = set((sysconfig.get_config_var("CFLAGS") or "").split())
     unwanted = {"-Wstrict-prototypes"} | ({"-g"} & pythons) - users
     return [flag for flag in _flags_of(command) if flag not in unwanted]
@@ -124,6 +126,7 @@ def _base_flags(command: Sequence[str], context: BuildContext) -> list[str]:
 def _torch_macros(
     extension: Extension, flags: Sequence[str], context: BuildContext
 ) -> tuple[str, ...]:
+    """Return the macros that torch's builder defines for every extension."""
     macros = ["-DTORCH_API_INCLUDE_EXTENSION_H"]
     is_stated = "Py_LIMITED_API" in defined_macros(flags)
     if extension.py_limited_api and context.framework and not is_stated:
@@ -134,6 +137,7 @@ def _torch_macros(
 def _uses_torch(
     extension: Extension, sources: Sequence[str], include_dirs: Sequence[str], context: BuildContext
 ) -> bool:
+    """Whether the extension needs torch's headers and flags, even as a plain `Extension`."""
     if isinstance(extension, TorchExtension) or _TORCH_LIBRARIES & set(extension.libraries):
         return True
     torch = context.framework
@@ -145,7 +149,7 @@ def _uses_torch(
 
 
 def _torchs_guess_at_the_toolkit() -> tuple[str, ...]:
-    """torch's constructors add the folders of the first toolkit that they see, fitting or not."""
+    """List the toolkit folders that torch's constructors add, which may not be our toolkit's."""
     home = getattr(sys.modules.get("torch.utils.cpp_extension"), "CUDA_HOME", None)
     if not home or not os.path.isfile(os.path.join(home, "include", "cuda_runtime.h")):
         return ()

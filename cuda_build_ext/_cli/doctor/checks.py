@@ -1,4 +1,4 @@
-"""What `cuda-build-ext doctor` finds out. Each check goes on after the others have failed."""
+"""The checks of `cuda-build-ext doctor`. One that fails doesn't stop the others."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from ..._probe import launcher
 from ..._probe.process import run_capture
 from ..._select.jobs import SHORT_PASS
 
-_PROGRAM = """
+_TEST_SOURCE = """
 extern "C" int puts(const char*);
 __global__ void answer(int* out) { *out = 42; }
 int main() {
@@ -50,6 +50,8 @@ _NEWER_DRIVER = "update NVIDIA's driver, or install a torch built with CUDA {}"
 
 
 class _Collector(Reporter):
+    """A reporter that keeps warnings for the report, and prints nothing."""
+
     def __init__(self) -> None:
         super().__init__(lambda text: None, quiet=True)
         self.warnings: dict[str, BuildError] = {}
@@ -65,11 +67,14 @@ class _Collector(Reporter):
 
 @dataclass
 class Checks:
+    """Runs the checks and holds their results. `facts` is the body of the JSON report."""
+
     facts: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(_FACTS.split()))
     problems: list[BuildError] = field(default_factory=list)
     warnings: list[BuildError] = field(default_factory=list)
 
     def run(self) -> None:
+        """Run every check."""
         reporter, environment = _Collector(), read_environment()
         settings, torch = Settings(), None
         with self._check():
@@ -91,14 +96,16 @@ class Checks:
 
     @contextlib.contextmanager
     def _check(self) -> Iterator[None]:
+        """Record a `BuildError` from this block as a problem, once, and carry on."""
         try:
             yield
         except BuildError as error:
             error.fix = error.fix or "correct that, then run cuda-build-ext doctor again"
-            if all(error.summary != each.summary for each in self.problems):
+            if all(error.summary != problem.summary for problem in self.problems):
                 self.problems.append(error)
 
     def _python(self, context: BuildContext) -> None:
+        """Check that Python's headers are installed."""
         self.facts["python"] = {"version": platform.python_version(), "path": sys.executable}
         if not Path(sysconfig.get_path("include"), "Python.h").is_file():
             fix = "apt install python{}.{}-dev".format(*sys.version_info)
@@ -110,8 +117,9 @@ class Checks:
             self.facts["torch"] = {"version": torch.version, "cuda": cuda, "path": torch.root}
 
     def _gpus(self, context: BuildContext) -> None:
+        """List the GPUs, and check that the driver can run torch's CUDA."""
         gpus, torch = context.gpus, context.framework
-        self.facts["gpus"] = [{"name": each.name, "capability": str(each.arch)} for each in gpus]
+        self.facts["gpus"] = [{"name": gpu.name, "capability": str(gpu.arch)} for gpu in gpus]
         driver = gpus[0].driver_cuda if gpus else None
         self.facts["driver"] = driver and {"cuda": str(driver)}
         if driver and torch and torch.cuda and driver.major < torch.cuda.major:
@@ -126,10 +134,11 @@ class Checks:
         self.facts["jobs"] = {"jobs": jobs, **vars(budget.resources)}
 
     def _cache(self, context: BuildContext) -> None:
+        """Measure the cache, and check that it can be written."""
         settings = context.settings
         if settings.cache and settings.cache_dir:
             store = Store(settings.cache_dir)
-            size = sum(each.size for each in store.usage().values())
+            size = sum(used.size for used in store.usage().values())
             self.facts["cache"] = {
                 "path": str(store.top),
                 "size": size,
@@ -144,6 +153,7 @@ class Checks:
                 )
 
     def _launcher(self, context: BuildContext) -> None:
+        """Check that the launcher works, if one is set."""
         if (name := context.settings.launcher) and name != "off":
             found = launcher.describe(name, 2, context.environment)
             if isinstance(found, Unusable):
@@ -154,10 +164,10 @@ class Checks:
         """List the toolkits and choose one. Returns the context in which to try that one."""
         self.facts["toolkits"] = listed = list(map(_described, context.installed_toolkits))
         users = context.users_toolkit
-        if users and all(each["path"] != _described(users)["path"] for each in listed):
+        if users and all(entry["path"] != _described(users)["path"] for entry in listed):
             listed.insert(0, _described(users))
         wanted = context.framework.cuda if context.framework else None
-        if context.framework and wanted is None:  # note that, and still try the toolkit
+        if context.framework and wanted is None:  # a CPU-only torch: report it, and go on
             with self._check():
                 _ = context.toolkit
             context = replace(context, framework=None, known_gpus=context.gpus)
@@ -168,6 +178,7 @@ class Checks:
         return context
 
     def _kernel(self, context: BuildContext) -> None:
+        """Choose the targets and the host compiler, and build a test kernel with them."""
         with self._check():
             targets = context.targets()
             self.facts["targets"] = {"list": format_list(targets.archs), "reason": targets.reason}
@@ -184,8 +195,8 @@ class Checks:
             "version": str(host.release),
             "path": host.path,
         }
-        # One target, as more would only take time.
-        newest = max(each for each in context.toolkit.archs if not each.suffix and not each.minor)
+        # One target is enough to show that nvcc works, and more would only take time.
+        newest = max(arch for arch in context.toolkit.archs if not arch.suffix and not arch.minor)
         spec = ExtensionSpec(
             name="doctor",
             output="doctor",
@@ -198,23 +209,24 @@ class Checks:
         settings = replace(context.settings, **_PLAIN_BUILD)
         context = replace(context, settings=settings, known_gpus=context.gpus)
         with tempfile.TemporaryDirectory(prefix="cuda-build-ext-") as folder:
-            Path(folder, "doctor.cu").write_text(_PROGRAM)
+            Path(folder, "doctor.cu").write_text(_TEST_SOURCE)
             self.facts["kernel"] = "failed to compile"
             pipeline.build(BuildRequest(folder, (spec,)), context)
             self.facts["kernel"] = "compiled, and not run: no GPU is visible"
             if context.gpus:
                 self._launch(os.path.join(folder, "doctor"), context)
 
-    def _launch(self, program: str, context: BuildContext) -> None:
-        answer = run_capture([program], context.environment)
-        self.facts["kernel"] = "compiled and ran" if answer.ok else "compiled, and failed to run"
-        if not answer.ok:
-            found = diagnose(answer.text)
+    def _launch(self, executable: str, context: BuildContext) -> None:
+        """Run the test kernel on the GPU."""
+        result = run_capture([executable], context.environment)
+        self.facts["kernel"] = "compiled and ran" if result.ok else "compiled, and failed to run"
+        if not result.ok:
+            found = diagnose(result.text)
             causes = [f"cause: {found.cause}"] if found else []
             fix = (
                 "nvidia-smi  (it shows whether the driver works, and the newest CUDA that it runs)"
             )
-            raise BuildError(f"the kernel failed: {answer.last_line}", *causes, fix=fix)
+            raise BuildError(f"the kernel failed: {result.last_line}", *causes, fix=fix)
 
 
 def _described(toolkit: Toolkit | Unusable) -> dict[str, str | None]:

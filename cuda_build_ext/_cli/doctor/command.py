@@ -22,11 +22,12 @@ def add_to(subcommands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Run the checks and print the report. Returns 1 if there is a problem."""
     checks = Checks()
     checks.run()
     if arguments.json:
         found = {"warnings": checks.warnings, "problems": checks.problems}
-        listed = {name: layout.as_json(each) for name, each in found.items()}
+        listed = {name: layout.as_json(errors) for name, errors in found.items()}
         print(json.dumps({"format": layout.JSON_FORMAT, **checks.facts, **listed}, indent=2))
     else:
         layout.print_rows(_rows(checks.facts))
@@ -39,6 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield the label and the text of each line of the report."""
+
     def shown(name: str, pattern: str, otherwise: str) -> str:
         return pattern.format(**facts[name]) if facts[name] else otherwise
 
@@ -46,12 +49,12 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     has_cuda = facts["torch"] and facts["torch"]["cuda"]
     built = "built with CUDA {cuda}" if has_cuda else "with no CUDA"
     yield "torch", shown("torch", f"{{version}}, {built}", "not found")
-    for number, each in enumerate(facts["toolkits"] or [None]):
-        yield "" if number else "toolkits", _toolkit(each) if each else "none found"
+    for number, toolkit in enumerate(facts["toolkits"] or [None]):
+        yield "" if number else "toolkits", _toolkit(toolkit) if toolkit else "none found"
     yield "chosen", shown("toolkit", "{version} in {path}: {reason}", "none")
     yield "compiler", shown("compiler", "{family} {version} ({path})", "none chosen")
     yield "driver", shown("driver", "runs CUDA up to {cuda}", "none that has a GPU")
-    gpus = ("{name} ({capability})".format(**each) for each in facts["gpus"] or ())
+    gpus = ("{name} ({capability})".format(**gpu) for gpu in facts["gpus"] or ())
     yield "GPUs", ", ".join(gpus) or "none visible"
     yield "targets", shown("targets", "{list} ({reason})", "none chosen")
     if jobs := facts["jobs"]:

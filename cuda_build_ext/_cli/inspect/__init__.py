@@ -1,1 +1,1 @@
-"""`cuda-build-ext inspect`: what a binary holds, and whether it works here. None of it is run."""
+"""`cuda-build-ext inspect`: tell what a binary holds and whether it works, without running it."""

@@ -61,6 +61,7 @@ class Artifact:
             raise BuildError(f"{path}: {error.summary}") from None
 
     def add_record(self, text: str | bytes | None) -> None:
+        """Parse the build record, if any. One that can't be read becomes a note."""
         try:
             self.record = BuildRecord.from_json(text) if text else None
         except BuildError as error:
@@ -68,6 +69,7 @@ class Artifact:
 
 
 def find_artifact(name: str) -> Artifact:
+    """Read the wheel, file, folder or module with this name. Raises `BuildError`."""
     artifact = Artifact(name)
     try:
         if os.path.isfile(name) and name.endswith(".whl"):
@@ -84,6 +86,7 @@ def find_artifact(name: str) -> Artifact:
 
 
 def _read_wheel(artifact: Artifact) -> None:
+    """Add a wheel's libraries, metadata and build record, without unpacking it to disk."""
     artifact.is_wheel = True
     with zipfile.ZipFile(artifact.name) as archive:
         for member in archive.infolist():
@@ -105,6 +108,7 @@ def _read_wheel(artifact: Artifact) -> None:
 
 
 def _paths(name: str) -> list[Path]:
+    """List the libraries in a file, a folder or an installed module."""
     if os.path.isfile(name):
         return [Path(name).absolute()]
     if os.path.isdir(name):
@@ -112,20 +116,20 @@ def _paths(name: str) -> list[Path]:
     spec = _find_spec(name) if all(part.isidentifier() for part in name.split(".")) else None
     if spec is None:
         raise BuildError(f"{name} is no file, and no module of {sys.executable}")
-    folders = [Path(each) for each in spec.submodule_search_locations or ()]
+    folders = [Path(folder) for folder in spec.submodule_search_locations or ()]
     found = [path for folder in folders for path in _libraries_under(folder)]
     # Our import check is a package beside the library that it stands for.
     found += [path for folder in folders for path in folder.parent.glob(f"{folder.name}.*so")]
-    return found or [Path(each) for each in [spec.origin or ""] if _IS_LIBRARY.search(each)]
+    return found or [Path(origin) for origin in [spec.origin or ""] if _IS_LIBRARY.search(origin)]
 
 
 def _libraries_under(folder: Path) -> Iterator[Path]:
     paths = sorted(folder.rglob("*.so*"))
-    return (each for each in paths if _IS_LIBRARY.search(each.name) and each.is_file())
+    return (path for path in paths if _IS_LIBRARY.search(path.name) and path.is_file())
 
 
 def _find_spec(name: str) -> ModuleSpec | None:
-    """`importlib.util.find_spec` would run the packages that hold it."""
+    """Find a module without importing its parents, as `importlib.util.find_spec` would."""
     spec = None
     parts = name.split(".")
     for depth in range(1, len(parts) + 1):
@@ -135,17 +139,17 @@ def _find_spec(name: str) -> ModuleSpec | None:
         # By its last part alone, as a namespace package looks for its imported parent.
         wanted = parts[depth - 1]
         finders = [importlib.machinery.PathFinder] if spec else sys.meta_path
-        spec = next(filter(None, (each.find_spec(wanted, folders) for each in finders)), None)
+        spec = next(filter(None, (finder.find_spec(wanted, folders) for finder in finders)), None)
         if spec is None:
             return None
         if spec.origin is None and folders:
-            inside = (os.path.join(each, wanted) for each in folders)
+            inside = (os.path.join(folder, wanted) for folder in folders)
             spec.submodule_search_locations = list(filter(os.path.isdir, inside))
     return spec
 
 
 def _read_distribution(artifact: Artifact) -> None:
-    """The one whose list of files has the first library."""
+    """Add the metadata and build record of the distribution that installed the first library."""
     for path in list(map(Path, artifact.libraries))[:1]:
         for site in path.parents:
             wanted = f"{path.relative_to(site).as_posix()},"

@@ -32,21 +32,22 @@ def add_to(subcommands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Inspect the artifact and print the report. Returns 1 if it can't load or run here."""
     artifact = find_artifact(arguments.artifact)
     context = current_context(quiet=True)
     loading = verdict.load_problems(artifact, context.framework, Loader(context.environment))
     running = verdict.run_problems(artifact, context.gpus)
-    has_device_code = any(each.images for each in artifact.libraries.values())
+    has_device_code = any(library.images for library in artifact.libraries.values())
     is_unknown = has_device_code and not context.gpus
     report = {
         "format": layout.JSON_FORMAT,
         "subject": artifact.name,
         **(_from_record(artifact.record) if artifact.record else _from_contents(artifact)),
         "has_record": artifact.record is not None,
-        "libraries": [_contents(path, each) for path, each in artifact.libraries.items()],
+        "libraries": [_contents(path, library) for path, library in artifact.libraries.items()],
         "loads": not loading,
         "runs": False if loading or running else None if is_unknown else True,
-        "gpus": [f"{each.name} ({each.arch})" for each in context.gpus],
+        "gpus": [f"{gpu.name} ({gpu.arch})" for gpu in context.gpus],
         "notes": artifact.notes,
         "problems": layout.as_json([*loading, *running]),
     }
@@ -58,11 +59,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _contents(path: str, library: Library) -> dict[str, object]:
+    """Describe one library for the JSON report."""
     archs = sorted({image.arch for images in library.images for image in images})
     return {
         "path": path,
-        "targets": [str(each) for each in archs if not each.ptx],
-        "ptx": [str(each.with_ptx(False)) for each in archs if each.ptx],
+        "targets": [str(arch) for arch in archs if not arch.ptx],
+        "ptx": [str(arch.with_ptx(False)) for arch in archs if arch.ptx],
         "needs": library.needed,
     }
 
@@ -75,13 +77,13 @@ def _from_record(record: BuildRecord) -> dict[str, object]:
 def _from_contents(artifact: Artifact) -> dict[str, object]:
     """Tell from its libraries and metadata what an artifact with no build record is for."""
     libraries = artifact.libraries.values()
-    needed = " ".join(name for each in libraries for name in each.needed)
-    images = [image for each in libraries for source in each.images for image in source]
-    of_ptx = [str(cuda_of_ptx(each.ptx_version)) for each in images if each.ptx_version]
+    needed = " ".join(name for library in libraries for name in library.needed)
+    images = [image for library in libraries for source in library.images for image in source]
+    of_ptx = [str(cuda_of_ptx(image.ptx_version)) for image in images if image.ptx_version]
     label = re.search(r"(?m)^Version: \S*\+\S*?(?:torch|pt)(\d)\.?(\d{1,2})", artifact.metadata)
     pin = re.search(r"(?m)^Requires-Dist: torch ?\(?[=~]= ?(\d+)\.(\d+)", artifact.metadata)
     stated = label or pin
-    symbols = " ".join(name for each in libraries for name in each.undefined)
+    symbols = " ".join(name for library in libraries for name in library.undefined)
     has_old_strings = re.search(r"\b_ZNK?Ss", symbols) is not None
     return {
         "torch": stated and f"{stated[1]}.{stated[2]}",
@@ -91,6 +93,7 @@ def _from_contents(artifact: Artifact) -> dict[str, object]:
 
 
 def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield the label and the text of each line of the report."""
     abi = {True: ", C++11 ABI", False: ", old C++ ABI", None: ""}[report["cxx11_abi"]]
     yield "torch", f"{report['torch'] or 'not stated'}{abi}"
     yield "CUDA", report["cuda"] or "none, or not stated"
@@ -98,7 +101,7 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "library", os.path.basename(library["path"])
         code = [f"{kind} {' '.join(library[key])}" for kind, key in _KINDS if library[key]]
         yield "", "; ".join(code) or "no device code"
-    yield from (("note", each) for each in report["notes"])
+    yield from (("note", note) for note in report["notes"])
     yield "loads", "yes" if report["loads"] else "no"
     gpus = f", on {', '.join(report['gpus'])}" if report["gpus"] else ""
     verdicts = {True: f"yes{gpus}", False: "no", None: "unknown: no GPU is visible"}

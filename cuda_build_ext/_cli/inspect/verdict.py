@@ -1,4 +1,4 @@
-"""Whether a subject's libraries load under this Python and torch, and run on these GPUs."""
+"""Decide whether an artifact's libraries load under this Python and torch, and run on its GPUs."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ _TORCH_SYMBOL = re.compile(f"{mangled_prefix(TORCH_NAMESPACES)}|aoti_torch_")
 
 
 def load_problems(artifact: Artifact, torch: Framework | None, loader: Loader) -> list[BuildError]:
+    """Return the first reason why the artifact can't be imported here, if there is one."""
     problems = list(_wheel_problems(artifact))
     if artifact.record and torch and (why := mismatch(artifact.record, torch)):
         problems.append(BuildError(why, fix=REINSTALL))
@@ -39,6 +40,7 @@ def load_problems(artifact: Artifact, torch: Framework | None, loader: Loader) -
 
 
 def _wheel_problems(artifact: Artifact) -> Iterator[BuildError]:
+    """Check a wheel's tags against this Python."""
     with contextlib.suppress(InvalidWheelFilename):  # then there are no tags to check
         tags = parse_wheel_filename(os.path.basename(artifact.name))[3]
         if artifact.is_wheel and tags.isdisjoint(sys_tags()):
@@ -49,6 +51,7 @@ def _wheel_problems(artifact: Artifact) -> Iterator[BuildError]:
 def _library_problems(
     path: str, library: Library, artifact: Artifact, torch: Framework | None, loader: Loader
 ) -> Iterator[BuildError]:
+    """Check one library's processor, Python, dependencies and symbols."""
     name = os.path.basename(path)
     built_for = re.search(r"\.(cpython-\w+)-", name)
     if library.machine != platform.machine():
@@ -60,7 +63,11 @@ def _library_problems(
     else:
         folders = _search_folders(path, library, artifact, torch)
         bundled = set(map(os.path.basename, artifact.libraries))
-        found = {each: loader.find(each, folders) for each in library.needed if each not in bundled}
+        found = {
+            needed: loader.find(needed, folders)
+            for needed in library.needed
+            if needed not in bundled
+        }
         yield from _dependency_problems(name, library, found)
         if torch is not None:
             yield from _symbol_problems(name, library, artifact, torch)
@@ -69,9 +76,10 @@ def _library_problems(
 def _search_folders(
     path: str, library: Library, artifact: Artifact, torch: Framework | None
 ) -> list[str]:
+    """List the folders in which this library's dependencies are looked for first."""
     site = os.path.dirname(torch.root) if torch else sysconfig.get_path("platlib")
     origin = os.path.dirname(os.path.join(site, path) if artifact.is_wheel else path)
-    own = [re.sub(r"\$\{?ORIGIN\}?", lambda _: origin, each) for each in library.run_paths]
+    own = [re.sub(r"\$\{?ORIGIN\}?", lambda _: origin, folder) for folder in library.run_paths]
     # Importing torch loads its own libraries and those of NVIDIA's wheels.
     in_wheels = glob.glob(f"{glob.escape(site)}/nvidia/*/lib")
     return [*torch.library_dirs, *in_wheels, *own] if torch else own
@@ -80,6 +88,7 @@ def _search_folders(
 def _dependency_problems(
     name: str, library: Library, found: dict[str, str | None]
 ) -> Iterator[BuildError]:
+    """Check that each needed library was found, and has the symbol versions that are needed."""
     for needed, path in found.items():
         if path is None and _TORCH_LIBRARY.fullmatch(needed):
             fix = "pip install --force-reinstall torch  (PyPI's has CUDA on Linux)"
@@ -96,8 +105,11 @@ def _dependency_problems(
 def _symbol_problems(
     name: str, library: Library, artifact: Artifact, torch: Framework
 ) -> Iterator[BuildError]:
+    """Check that this torch defines every symbol of torch's that the library uses."""
     missing = list(filter(_TORCH_SYMBOL.match, library.undefined))
-    paths = [path for each in torch.library_dirs for path in glob.glob(f"{glob.escape(each)}/*.so")]
+    paths = [
+        path for folder in torch.library_dirs for path in glob.glob(f"{glob.escape(folder)}/*.so")
+    ]
     for path in (*paths, *(() if artifact.is_wheel else artifact.libraries)):
         defined = read_elf(path).defined_names() if missing else set()
         missing = [symbol for symbol in missing if symbol not in defined]
@@ -109,6 +121,7 @@ def _symbol_problems(
 
 
 def run_problems(artifact: Artifact, gpus: Sequence[Gpu]) -> list[BuildError]:
+    """Return a problem for each kind of GPU on which some of the kernels can't run."""
     problems: dict[Gpu, BuildError] = {}
     for gpu in dict.fromkeys(gpus):
         for path, library in artifact.libraries.items():
@@ -123,16 +136,16 @@ def run_problems(artifact: Artifact, gpus: Sequence[Gpu]) -> list[BuildError]:
 
 
 def _has_kernels(images: Sequence[Image]) -> bool:
-    machine_code = [each for each in images if not each.arch.ptx]
-    return not (machine_code and all(each.is_empty for each in machine_code))
+    machine_code = [image for image in images if not image.arch.ptx]
+    return not (machine_code and all(image.is_empty for image in machine_code))
 
 
 def _fault(images: Sequence[Image], gpu: Gpu) -> str | None:
-    """In the words of CUDA's own error."""
-    fitting = [each for each in images if can_run(each.arch, gpu.arch)]
+    """Say why none of a source's images runs on this GPU, in the words of CUDA's own error."""
+    fitting = [image for image in images if can_run(image.arch, gpu.arch)]
     if not fitting:
         return "no kernel image is available"
-    needs = [cuda_of_ptx(each.ptx_version) for each in fitting if each.ptx_version]
+    needs = [cuda_of_ptx(image.ptx_version) for image in fitting if image.ptx_version]
     if gpu.driver_cuda and len(needs) == len(fitting) and min(needs) > gpu.driver_cuda:
         return (
             "the PTX was compiled with an unsupported toolchain "
@@ -142,6 +155,7 @@ def _fault(images: Sequence[Image], gpu: Gpu) -> str | None:
 
 
 def _explained(message: str, usual_fix: str) -> BuildError:
+    """Make an error with the hint for this message, or else with the usual fix."""
     found = diagnose(message)
     if found is None:
         return BuildError(message, fix=usual_fix)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class _AfterImport:
-    """Calls a function with a module, as soon as that has run."""
+    """An import finder that calls a function with a module as soon as that has been imported."""
 
     def __init__(self, actions: dict[str, Callable[[ModuleType], None]]) -> None:
         self.actions = actions
@@ -22,9 +22,9 @@ class _AfterImport:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in self.actions:
             return None
-        others = (each for each in sys.meta_path if not isinstance(each, _AfterImport))
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
-        # A loader that is a class, or a zip file's, serves other modules too.
+        others = (finder for finder in sys.meta_path if not isinstance(finder, _AfterImport))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        # A loader that is a class, or a zip file's, serves other modules too, so it is left alone.
         if spec is not None and getattr(spec.loader, "name", None) == name:
             loader: Any = spec.loader
             run = loader.exec_module
@@ -48,11 +48,14 @@ class _Lender:
 
 
 def install(settings: str, folder: str) -> None:
+    """Install every hook. `settings` is the JSON from `run`, and `folder` holds this file."""
+
     def lend() -> None:
         import json
 
-        # Ours first, so that it is the release that `run` has. The others only if they are missing.
-        if not any(isinstance(each, _Lender) for each in sys.meta_path):
+        # This package goes first, so that the command uses the same release as `run`. Its
+        # dependencies go last, so that they are lent only if missing.
+        if not any(isinstance(finder, _Lender) for finder in sys.meta_path):
             folders = json.loads(settings)["packages"]
             sys.meta_path.insert(0, _Lender({"cuda_build_ext": folders["cuda_build_ext"]}))
             sys.meta_path.append(_Lender(folders))
@@ -76,7 +79,7 @@ def install(settings: str, folder: str) -> None:
 
 
 def _hush_torchs_guess(_: ModuleType) -> None:
-    """Its builder announces a CUDA_HOME that we are about to replace."""
+    """Drop the message in which torch announces a `CUDA_HOME` that we are about to replace."""
     import logging
 
     logger = logging.getLogger("torch.utils.cpp_extension")
@@ -84,7 +87,7 @@ def _hush_torchs_guess(_: ModuleType) -> None:
 
 
 def _follow_children(subprocess: Any, folder: str) -> None:
-    """pip replaces PYTHONPATH for an isolated build, and so do many launchers."""
+    """Keep this hook on the `PYTHONPATH` of children, which pip replaces for isolated builds."""
     start = subprocess.Popen.__init__
 
     def start_with_hook(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -92,7 +95,7 @@ def _follow_children(subprocess: Any, folder: str) -> None:
         if len(args) < 11 and "CUDA_BUILD_EXT_RUN" in variables:  # the 11th is `env`
             paths = str(variables.get("PYTHONPATH", "")).split(os.pathsep)
             if paths[0] != folder and kwargs.get("env") != {}:
-                kept = [each for each in paths if each != folder] if any(paths) else []
+                kept = [path for path in paths if path != folder] if any(paths) else []
                 kwargs["env"] = {**variables, "PYTHONPATH": os.pathsep.join([folder, *kept])}
         start(self, *args, **kwargs)
 
@@ -101,6 +104,7 @@ def _follow_children(subprocess: Any, folder: str) -> None:
 
 
 def _import_torch_when_needed() -> None:
+    """Retry the import of an extension after importing torch, if it lacked torch's libraries."""
     create = ExtensionFileLoader.create_module
 
     def create_module(self: ExtensionFileLoader, spec: ModuleSpec) -> ModuleType:
@@ -116,6 +120,7 @@ def _import_torch_when_needed() -> None:
 
 
 def _explain_errors(lend: Callable[[], None]) -> None:
+    """Print a cause and a fix after the traceback of an uncaught error that we recognise."""
     show = sys.excepthook
 
     def show_and_explain(kind: Any, error: BaseException, traceback: Any) -> None:

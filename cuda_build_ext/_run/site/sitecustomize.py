@@ -8,8 +8,9 @@ import sys
 
 
 def _start():  # type: () -> None
+    """Install the import hook, and then run the `sitecustomize` that this file hides."""
     here = os.path.dirname(os.path.abspath(__file__))
-    sys.path[:] = [each for each in sys.path if os.path.abspath(each) != here]
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     if sys.version_info >= (3, 10) and "CUDA_BUILD_EXT_RUN" in os.environ:
         from importlib import util
 

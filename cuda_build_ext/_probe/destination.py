@@ -32,12 +32,15 @@ _UV_ELSEWHERE = ("--system", "--target", "--prefix", "--directory", "--project",
 
 
 @dataclass(frozen=True)
-class TargetPython:
+class Destination:
+    """The Python that a package is being installed for, and how that is known."""
+
     python: str
     how: str
 
 
-def named_target(path: str, environment: Environment) -> TargetPython:
+def named_destination(path: str, environment: Environment) -> Destination:
+    """Find the Python that a path or a command names. Raises `BuildError`."""
     path = os.path.expanduser(path)
     python = os.path.join(path, "bin/python") if os.path.isdir(path) else path
     found = find_programs(python, environment)
@@ -46,32 +49,35 @@ def named_target(path: str, environment: Environment) -> TargetPython:
             f"torch-python: {path} is not a Python or an environment's folder",
             f"a relative path starts at {os.getcwd()}",
         )
-    return TargetPython(found[0], "torch-python")
+    return Destination(found[0], "torch-python")
 
 
-def installers_target(environment: Environment) -> TargetPython | None:
-    """None where it can't be known."""
+def installers_destination(environment: Environment) -> Destination | None:
+    """Find the Python that pip, uv or build is working for. None where that can't be known."""
     if not is_isolated(Path(sys.prefix).parts[-3:]):
-        return TargetPython(sys.executable, "the Python that runs the installer")
+        return Destination(sys.executable, "the Python that runs the installer")
     config = read_text(Path(sys.prefix, "pyvenv.cfg"))
     if made_by := re.search(r"^command = (.+?) -m venv ", config, re.MULTILINE):
-        return TargetPython(made_by[1], "the Python that made the build environment")
+        return Destination(made_by[1], "the Python that made the build environment")
     with contextlib.suppress(psutil.Error, BuildError):
         installer = psutil.Process().parent()
         if installer is not None:
-            return _target_of(installer)
+            return _destination_of(installer)
     return None
 
 
-def _target_of(installer: psutil.Process) -> TargetPython | None:
+def _destination_of(installer: psutil.Process) -> Destination | None:
+    """Read the destination from the installer's command line and environment."""
     argv, variables = installer.cmdline(), installer.environ()
     chosen = None
     if installer.name() != "uv":  # before Python 3.11, pyvenv.cfg doesn't name its maker
         if argv and os.path.basename(argv[0]).startswith("python"):
             chosen = argv[0]
-    elif not any(word.startswith(_UV_ELSEWHERE) for word in argv):
-        words = [part for word in argv for part in word.split("=", 1)]
-        named = [value for flag, value in itertools.pairwise(words) if flag in ("-p", "--python")]
+    elif not any(argument.startswith(_UV_ELSEWHERE) for argument in argv):
+        arguments = [part for argument in argv for part in argument.split("=", 1)]
+        named = [
+            value for flag, value in itertools.pairwise(arguments) if flag in ("-p", "--python")
+        ]
         chosen = named[-1] if named else variables.get("UV_PYTHON")
         if chosen is None and "pip" in argv and "UV_SYSTEM_PYTHON" not in variables:
             chosen = variables.get("VIRTUAL_ENV")
@@ -80,20 +86,23 @@ def _target_of(installer: psutil.Process) -> TargetPython | None:
     if chosen is None:
         return None
     path = os.path.join(installer.cwd(), chosen) if os.sep in chosen else chosen
-    python = named_target(path, Environment(variables)).python
-    return TargetPython(python, f"named to {installer.name()}")
+    python = named_destination(path, Environment(variables)).python
+    return Destination(python, f"named to {installer.name()}")
 
 
-def torch_of(target: TargetPython, environment: Environment) -> Path | None:
+def torch_of(destination: Destination, environment: Environment) -> Path | None:
+    """Ask a Python where its torch is. Raises `BuildError` if its ABI isn't this Python's."""
     variables = {n: v for n, v in environment.variables.items() if n not in _ISOLATING}
     # In the root folder, no project's own `torch` folder can be found by accident.
-    answer = run_capture([target.python, "-c", _QUERY], Environment(variables), folder=os.sep)
-    if not answer.ok or not answer.last_line.startswith("["):
-        raise BuildError(f"{target.python} ({target.how}) can't be run: {answer.last_line}")
-    origin, abi = json.loads(answer.last_line)
+    result = run_capture([destination.python, "-c", _QUERY], Environment(variables), folder=os.sep)
+    if not result.ok or not result.last_line.startswith("["):
+        raise BuildError(
+            f"{destination.python} ({destination.how}) can't be run: {result.last_line}"
+        )
+    origin, abi = json.loads(result.last_line)
     if origin and abi != sysconfig.get_config_var("SOABI"):
         raise BuildError(
-            f"{target.python} ({target.how}) is {abi}, and this build is for "
+            f"{destination.python} ({destination.how}) is {abi}, and this build is for "
             f"{sysconfig.get_config_var('SOABI')}",
             fix="run the installer with that Python",
         )
