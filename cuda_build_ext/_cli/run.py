@@ -24,7 +24,7 @@ from .._probe.locations import find_programs, search_path
 
 _HOOK = Path(__file__).parents[1] / "_run" / "site"
 # The command may use another Python, or an isolated environment, so it can borrow these from ours.
-_LENT = "cuda_build_ext ninja packaging psutil rich markdown_it mdurl pygments tomli"
+_LENT = "cuda_build_ext ninja packaging psutil tomli"
 
 
 def add_to(subcommands: Any) -> None:

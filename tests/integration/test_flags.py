@@ -6,6 +6,9 @@ import re
 import pytest
 from projects import Project, call, function, kernel, targets_in
 
+from cuda_build_ext._backend.commands import _split_run_paths
+from cuda_build_ext._plan.flags import local_flags
+
 
 def test_no_gpu_and_no_list_gives_a_portable_build(project):
     output = project.cuda().build(TORCH_CUDA_ARCH_LIST=None)
@@ -128,3 +131,24 @@ def test_the_usual_variables_reach_the_tools(project):
     project.build(CFLAGS="-DA=1", CXXFLAGS="-DB=20", LDFLAGS="-Wl,-soname,libnamed.so")
     assert project.value() == 21
     assert b"libnamed.so" in project.library().read_bytes()
+
+
+def test_only_search_paths_and_headers_become_relative():
+    kept = ["-Xlinker", "-rpath", "-Xlinker", "/top/lib", "-Wl,-z,now", "-I/other"]
+    flags = ["-I/top/a", "-include", "/top/b.h", "-L", "/top/lib", *kept]
+    assert local_flags(flags, "/top") == ["-Ia", "-include", "b.h", "-L", "lib", *kept]
+
+
+@pytest.mark.parametrize(
+    "spelled",
+    [
+        "-Wl,-rpath,/a",
+        "-Wl,-rpath=/a",
+        "-Wl,-rpath -Wl,/a",
+        "-Wl,-R/a",
+        "-Xlinker -rpath -Xlinker /a",
+    ],
+)
+def test_a_wheel_drops_an_absolute_rpath_in_any_spelling(spelled):
+    kept = ("-shared", "-Xlinker", "-rpath", "-Xlinker", "$ORIGIN", "-L/a")
+    assert _split_run_paths((*spelled.split(), *kept)) == (["/a"], kept)

@@ -3,7 +3,7 @@ import sys
 
 import fakes
 import pytest
-from projects import kernel, run, targets_in, toolkit
+from projects import clean_environment, kernel, run, targets_in, toolkit
 
 from cuda_build_ext import BuildError, find_toolkit, parse_nvcc_version
 from cuda_build_ext._config.environment import Environment
@@ -164,3 +164,12 @@ def test_torchs_cxx_standard(file, text, standard, tmp_path):
     (folder / file).parent.mkdir(parents=True)
     (folder / file).write_text(text)
     assert torch_install.read(folder, Environment({})).cxx_standard == standard
+
+
+def test_run_puts_the_toolkit_on_the_path_that_min_cuda_asks_for(tmp_path):
+    newer = fakes.fake_nvcc(tmp_path / "conda", "13.99").parent
+    variables = clean_environment(
+        PATH=str(tmp_path), CONDA_PREFIX=str(newer.parent), CUDA_BUILD_EXT_MIN_CUDA="13.99"
+    )
+    command = [sys.executable, "-m", "cuda_build_ext", "run", "--", "/bin/true"]
+    assert f"adding {newer} to PATH" in run(command, env=variables, cwd=tmp_path)
