@@ -1,18 +1,18 @@
-"""The lists of files that a compiler or linker says it read."""
+"""Parse the lists of files that a compiler or linker says it read."""
 
 from __future__ import annotations
 
 import re
 
-_WORD = re.compile(r"(?:\\[ #\t]|[^ \t\r\n])+")
+_PATH = re.compile(r"(?:\\[ #\t]|[^ \t\r\n])+")
 
 
 def parse_depfile(text: str) -> list[str]:
     """The prerequisites of the first rule, in Make's syntax as GCC, Clang and nvcc write it."""
     rule = re.sub(r"\\\r?\n", " ", text).partition("\n")[0]
     parts = re.split(r":(?:\s|$)", rule, maxsplit=1)
-    words = _WORD.findall(parts[1]) if len(parts) == 2 else []
-    return [re.sub(r"\\([ #\t])", r"\1", word).replace("$$", "$") for word in words]
+    paths = _PATH.findall(parts[1]) if len(parts) == 2 else []
+    return [re.sub(r"\\([ #\t])", r"\1", path).replace("$$", "$") for path in paths]
 
 
 def parse_link_trace(text: str) -> list[str]:

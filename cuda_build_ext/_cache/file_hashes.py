@@ -1,4 +1,4 @@
-"""The hashes of files' contents, remembered while a file's inode, size, mtime and ctime stand."""
+"""Hash files, and remember each hash while the file's inode, size, mtime and ctime stand."""
 
 from __future__ import annotations
 
@@ -11,22 +11,25 @@ from .store import Store, digest_of
 
 # Within one tick of a file system's clock, a file can change again and keep its times.
 _SETTLED_AFTER_NS = 2_500_000_000
-# Only its symbols reach what links to a shared library, and torch's take seconds to read.
+# torch's libraries take seconds to read. One above this size is known by its signature alone.
 _LARGE_LIBRARY = 32 * 1024**2
 
 
 def is_settled(changed_ns: int) -> bool:
+    """Whether a file that changed at this time is old enough for a further change to show."""
     return time.time_ns() - changed_ns > _SETTLED_AFTER_NS
 
 
 class FileHashes:
+    """The hashes that one build uses. The store has one entry of them for each folder."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._folders: dict[str, dict[str, list[str]]] = {}
         self._changed: set[str] = set()
 
     def of(self, path: str) -> str | None:
-        """None unless `path`, which is absolute, is a readable regular file."""
+        """The hash of the file at an absolute path. None unless it is regular and readable."""
         try:
             status = os.stat(path)
         except (OSError, ValueError):
@@ -48,6 +51,7 @@ class FileHashes:
         return digest
 
     def save(self) -> None:
+        """Store the hashes that are new."""
         for folder in self._changed:
             self._store.put("hashes", digest_of(folder), self._folders[folder])
         self._changed.clear()

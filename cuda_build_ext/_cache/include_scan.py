@@ -1,4 +1,4 @@
-"""Work out the witness of a compile or a link that has just run."""
+"""Work out the manifest of a compile or a link that has just run."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._model.nvcc_args import host_flags, parse_nvcc_args
+from .._model.gcc_args import Option, Trait, parse_gcc_args, values_with
 from .._model.plan import CompileCommand, LinkCommand
-from .manifest import Files, Manifest
+from .manifest import Files, Manifest, UncacheableError
 
 _INCLUDE = re.compile(
     rb'#[ \t]*(?:include(?:_next)?|import|embed)\b[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>|.)'
@@ -21,15 +21,12 @@ _PROBE = re.compile(
 )
 _CLOCK = re.compile(rb"\b__(?:DATE|TIME)__\b")
 _UNTRACKED = re.compile(rb'\b__TIMESTAMP__\b|\.incbin\b|"\s*\.include\b')
-_SEARCH_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter")
-
-
-class UncacheableError(Exception):
-    """Nothing that we can record would tell when this result is out of date."""
 
 
 @dataclass(frozen=True)
 class _Scan:
+    """The header names that one file mentions. A computed name is one that a macro spells."""
+
     names: frozenset[str]
     quoted: frozenset[str]
     has_computed_include: bool
@@ -44,26 +41,27 @@ def compile_manifest(
     *,
     clock_is_fixed: bool,
 ) -> list[Manifest]:
-    """For the installed headers, which many sources have in common, and then for the rest.
+    """Make two manifests: for the installed headers, which sources share, and for the rest.
 
-    `installed` are the folders of torch and the toolkit, whose headers are well-behaved.
+    `read` is what the depfiles list. `installed` are the folders of the framework and the toolkit,
+    whose headers are known to use nothing that can't be tracked.
     """
     read = dict.fromkeys(read)
     contents = _contents([*read, *compile.depends], files)
     scans = {path: _scan(files.full(path), contents[path]) for path in read}
     homes = (os.path.dirname(path) for path, scan in scans.items() if scan.has_computed_include)
     folders = list(dict.fromkeys([*_search_folders(compile), *homes]))
-    trusted = tuple(os.path.join(each, "") for each in (*installed, *compile.compiler.include_dirs))
+    trusted = tuple(os.path.join(top, "") for top in (*installed, *compile.compiler.include_dirs))
     common, own = Manifest(), Manifest()
     for path, digest in contents.items():
         is_installed = path.startswith(trusted)
         (common if is_installed else own).contents[path] = digest
         if path in scans and not files.full(path).startswith(trusted):
             _refuse_untracked(path, scans[path], files, clock_is_fixed=clock_is_fixed)
-    forced = {*_values(_preprocessor_flags(compile), ("-include", "-imacros")), "cuda_runtime.h"}
+    forced = {*values_with(Trait.FORCED_INCLUDE, compile.options), "cuda_runtime.h"}
     for manifest, names in ((common, set()), (own, forced)):
         _record_searches(manifest, names, scans, folders, files)
-        _add_twins(manifest, contents, files)
+        _add_skipped_copies(manifest, contents, files)
     return [common, own]
 
 
@@ -74,6 +72,7 @@ def _record_searches(
     folders: Sequence[str],
     files: Files,
 ) -> None:
+    """Record, for each header that the manifest's files name, every place where it could be."""
     names = set(forced)
     quoted = {os.curdir: set(forced)}
     for path in manifest.contents.keys() & scans.keys():
@@ -91,24 +90,23 @@ def _record_searches(
 
 
 def link_manifest(link: LinkCommand, traced: Iterable[str], files: Files) -> Manifest:
-    flags = [*link.leading_flags, *link.trailing_flags, *(link.device_link_flags or ())]
-    flags = [
-        part for flag in flags for part in (flag.split(",") if flag.startswith("-Wl,") else [flag])
-    ]
+    """Make the manifest of a link. `traced` is what the linker says it opened."""
+    for_linker = parse_gcc_args(_values(link.options, "-Xlinker"))
+    options = [*link.options, *for_linker]
     opened = [path for path in traced if files.digest(path)]
     if not opened:
         raise UncacheableError("the linker didn't list its inputs")
     manifest = Manifest(contents=_contents(opened, files))
     names = {os.path.basename(path) for path in opened}
-    for library in _values(flags, ("-l",)):
+    for library in _values(options, "-l"):
         names |= {library[1:]} if library[0] == ":" else {f"lib{library}.so", f"lib{library}.a"}
-    for folder in dict.fromkeys([*_values(flags, ("-L",)), *link.linker.library_dirs]):
+    for folder in dict.fromkeys([*_values(options, "-L"), *link.linker.library_dirs]):
         files.record_search(manifest, folder, names)
     # nvlink's inputs and linker scripts aren't traced, so every candidate counts as read.
     manifest.contents.update(
         _contents((path for path, is_file in manifest.is_file.items() if is_file), files)
     )
-    for path in (each for each in manifest.contents if each.endswith(".a")):
+    for path in (path for path in manifest.contents if path.endswith(".a")):
         with open(files.full(path), "rb") as archive:
             if archive.read(7) == b"!<thin>":
                 raise UncacheableError(f"{path} is a thin archive")
@@ -116,6 +114,7 @@ def link_manifest(link: LinkCommand, traced: Iterable[str], files: Files) -> Man
 
 
 def _contents(paths: Iterable[str], files: Files) -> dict[str, str]:
+    """The digest of each file, by path."""
     contents = {}
     for path in paths:
         if (digest := files.digest(path)) is None:
@@ -124,8 +123,11 @@ def _contents(paths: Iterable[str], files: Files) -> dict[str, str]:
     return contents
 
 
-def _add_twins(manifest: Manifest, read: Iterable[str], files: Files) -> None:
-    """`#pragma once` skips a copy of a header unlisted, and GCC prefers a precompiled one."""
+def _add_skipped_copies(manifest: Manifest, read: Iterable[str], files: Files) -> None:
+    """Add the copies of headers that were read, and refuse precompiled headers.
+
+    With `#pragma once`, GCC skips an identical copy of a header and leaves it out of the depfile.
+    """
     basenames = {os.path.basename(path) for path in read}
     for path, is_file in manifest.is_file.items():
         if is_file and os.path.basename(path) in basenames and (digest := files.digest(path)):
@@ -136,42 +138,26 @@ def _add_twins(manifest: Manifest, read: Iterable[str], files: Files) -> None:
             raise UncacheableError(f"{path} has a precompiled header")
 
 
-def _preprocessor_flags(compile: CompileCommand) -> list[str]:
-    if compile.toolkit is None:
-        split = (flag.split(",") if flag.startswith("-Wp,") else [flag] for flag in compile.flags)
-        return [part for parts in split for part in parts]
-    options = parse_nvcc_args(compile.flags)
-    lists = (each for each in options if each.name in ("-I", "-isystem", "-include"))
-    own = [word for each in lists for value in each.value.split(",") for word in (each.name, value)]
-    return [*compile.verbatim_flags, *host_flags(options), *own]
-
-
 def _search_folders(compile: CompileCommand) -> list[str]:
-    folders = [
-        *_values(_preprocessor_flags(compile), _SEARCH_FLAGS),
-        *compile.compiler.include_dirs,
-    ]
+    """Every folder in which the compiler may look for a header."""
+    folders = [*values_with(Trait.SEARCH_PATH, compile.options), *compile.compiler.include_dirs]
     if compile.toolkit:
         folders += [*compile.toolkit.include_dirs, *compile.toolkit.system_include_dirs]
     # GCC drops a leading `./` from the paths that it lists.
-    return list(dict.fromkeys(re.sub(r"^(?:\./+|\.$)+", "", each) for each in folders))
+    return list(dict.fromkeys(re.sub(r"^(?:\./+|\.$)+", "", folder) for folder in folders))
 
 
-def _values(flags: Sequence[str], options: tuple[str, ...]) -> list[str]:
-    values = []
-    for flag, following in zip(flags, [*flags[1:], ""], strict=False):
-        if option := next((each for each in options if flag.startswith(each)), None):
-            values.append(flag[len(option) :].removeprefix("=") or following)
-    return list(filter(None, values))
+def _values(options: Iterable[Option], name: str) -> list[str]:
+    return [option.value for option in options if option.name == name and option.value]
 
 
 @functools.lru_cache(maxsize=50_000)
 def _scan(path: str, digest: str) -> _Scan:
-    """`digest` only keeps an edited file from being answered from memory."""
+    """Find the header names in a file. `digest` makes an edited file miss the memo."""
     text = Path(path).read_bytes()
     includes = _INCLUDE.findall(text)
     probes = _PROBE.findall(text) if b"has_" in text or b"HAS_INCLUDE" in text else []
-    spelled = [(each[0], each[1]) for each in (*includes, *probes)]
+    spelled = [match[:2] for match in (*includes, *probes)]
     return _Scan(
         names=frozenset(
             os.fsdecode(quoted or angled) for quoted, angled in spelled if quoted or angled
@@ -183,6 +169,7 @@ def _scan(path: str, digest: str) -> _Scan:
 
 
 def _refuse_untracked(path: str, scan: _Scan, files: Files, *, clock_is_fixed: bool) -> None:
+    """Raise if a file reads the clock, or reads files in a way that no depfile shows."""
     text = Path(files.full(path)).read_bytes()
     if found := _UNTRACKED.search(text) or (not clock_is_fixed and _CLOCK.search(text)):
         raise UncacheableError(f"{path} uses {found[0].decode()}")

@@ -1,143 +1,75 @@
-"""The part of a cache key that is known before a step runs."""
+"""Cache keys: all that is known about a result before it is made.
+
+What a step turns out to read is in its manifest instead. A warm JIT load needs a key, so this
+module imports little. The keys of compiles and links are put together in `command_keys`.
+"""
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from .._model.plan import CompileCommand, ExtensionPlan
-from .._model.toolchain import Framework, Toolkit
-from .._plan.flags import flags_without_threads, needs_wrapper_source
-from .._probe.resources import cpu_identity
-from .include_scan import UncacheableError
-from .manifest import Files
+from .._config.environment import Environment
+from .._config.settings import Settings
+from .._version import __version__
 from .store import digest_of
 
-# These record the project's folder in their output.
-_DEBUG_INFO = re.compile(r"-g(?!0$|encode)\S*|-G|--?(?:device-)?debug|--?(?:generate-)?line-?info")
-# These write further files, or read files that no depfile lists.
-_UNCACHEABLE = re.compile(
-    r"@.*|--?(?:optf|options-file|keep|save-temps|time|coverage|sysroot|isysroot|specs|Map|iprefix"
-    r"|include-pch|gsplit-dwarf|M[FDMTQ]?D?)(?:[= ].*)?|--keep-dir.*|-B.*"
-    r"|-f(?:profile|auto-profile|test-coverage|branch-prob|dump|stack-usage|time-trace|modules).*"
-    r"|.*__(?:DATE|TIME|TIMESTAMP)__.*"
-)
-_HARMLESS = re.compile(r"-B(?:static|dynamic|symbolic.*|/.*/compiler_compat)")
+# The names of a key's parts. They are stored, and verbose output prints those that changed.
+SOURCE = "the source"
+FLAGS = "the flags or targets"
+NAMED_FILES = "a file named in flags or depends"
+OBJECTS = "an object"
+COMPILER = "the compiler"
+LINKER = "the linker"
+COMPILE_MODE = "the way of compiling"
+PROJECT_FOLDER = "the project's folder, which debug information records"
+FRAMEWORK = "the framework"
+ENVIRONMENT = "the environment"
+CPU = "the CPU"
+
+# Variables that select a compiler or its libraries. They aren't in the key of a load, so that a
+# library built in a development image loads in a runtime image where they are unset.
+TOOL_VARIABLES = "CUDA_HOME CUDA_PATH CUDACXX CC CXX NVCC_CCBIN LIBRARY_PATH".split()
+# Variables that planning turns into flags. A warm load makes no plan, so its key holds them.
+_FLAG_VARIABLES = """
+    CFLAGS CXXFLAGS LDFLAGS NVCC_PREPEND_FLAGS NVCC_APPEND_FLAGS CUDNN_HOME CUDNN_PATH CUDA_INC_PATH
+""".split()
+_SETTINGS_IN_KEY = ("fast", "verify", "strict", "min_cuda", "force_archs")
 
 
-@dataclass(frozen=True)
-class Key:
-    """`parts` are kept apart so that verbose output can say which of them changed."""
+class Key(NamedTuple):
+    """The key of one result. Its parts are kept apart, to tell a user which of them changed."""
 
     name: str
     parts: Mapping[str, str]
-    files: Mapping[str, str]  # the digests of those whose contents are in `parts`
+    files: Mapping[str, str]  # the digests, by path, of the files whose contents are in `parts`
 
     @property
     def digest(self) -> str:
         return digest_of(dict(self.parts))
 
-
-def untracked_flag(flags: Iterable[str]) -> str | None:
-    untracked = filter(_UNCACHEABLE.fullmatch, _words(flags))
-    return next((word for word in untracked if not _HARMLESS.fullmatch(word)), None)
-
-
-def has_debug_info(compile: CompileCommand) -> bool:
-    return any(_DEBUG_INFO.fullmatch(word) for word in _words(compile.flags))
+    def without(self, *parts: str) -> Key:
+        """A coarser key, which results that differ only in these parts share."""
+        return self._replace(parts={p: value for p, value in self.parts.items() if p not in parts})
 
 
-def _programs(compile: CompileCommand) -> tuple[str, ...]:
-    return (*compile.compiler.programs, *(compile.toolkit.programs if compile.toolkit else ()))
+def make_key(
+    name: str, framework: str, variables: Mapping[str, object], parts: Mapping[str, object]
+) -> Key:
+    """Make a key from `parts`, and from what every result depends on."""
+    parts = {FRAMEWORK: framework, ENVIRONMENT: variables, **parts}
+    return Key(name, {part: digest_of(value) for part, value in parts.items()}, {})
 
 
-@dataclass(frozen=True)
-class KeyMaker:
-    files: Files
-    framework: Framework | None
-    variables: Mapping[str, str]
-
-    def for_compile(self, compile: CompileCommand, spec: str, way: str) -> Key:
-        flags = [*compile.verbatim_flags, *flags_without_threads(compile)]
-        is_placed = has_debug_info(compile) or needs_wrapper_source(compile, self.files.root)
-        named = (*compile.depends, *self._named_files(flags))
-        parts = {
-            **self._common(flags, compile.toolkit),
-            "the source": digest_of([compile.source, self.files.digest(compile.source)]),
-            "a file named in flags or depends": digest_of(
-                [self.files.digest(each) for each in named]
-            ),
-            "the compiler": self._identity(_programs(compile)),
-            "the project's folder, which debug information records": self.files.root * is_placed,
-            "the way of compiling": way,
-        }
-        files = self._digests((compile.source, *named, *_programs(compile)))
-        return Key(f"{spec} {compile.source}", parts, files)
-
-    def for_link(self, extension: ExtensionPlan, objects: Sequence[str]) -> Key:
-        link = extension.link
-        flags = [*link.leading_flags, "", *link.trailing_flags, "", *(link.device_link_flags or ())]
-        named = self._named_files(flags)
-        device_linker = (
-            extension.toolkit.programs if extension.toolkit and link.device_link_flags else ()
-        )
-        parts = {
-            **self._common(flags, extension.toolkit),
-            "an object": digest_of([self.files.digest(each) for each in (*objects, *named)]),
-            "the linker": self._identity((*link.linker.programs, *device_linker)),
-        }
-        return Key(extension.name, parts, self._digests(named))
-
-    def _common(self, flags: Sequence[str], toolkit: Toolkit | None) -> dict[str, str]:
-        if word := untracked_flag(flags):
-            raise UncacheableError(f"it has the flag {word}")
-        is_native = any(flag.endswith("=native") or "=native," in flag for flag in flags)
-        framework = self.framework
-        return {
-            "the flags or targets": digest_of([portable(flag, toolkit) for flag in flags]),
-            "the framework": f"{framework.version} {framework.revision}" if framework else "",
-            "the environment": digest_of(dict(self.variables)),
-            "the CPU": digest_of(cpu_identity()) if is_native else "",
-        }
-
-    def _digests(self, paths: Iterable[str]) -> dict[str, str]:
-        return {path: self.files.digest(path) or "" for path in paths}
-
-    def _identity(self, programs: Iterable[str]) -> str:
-        return digest_of([self.files.digest(path) for path in programs])
-
-    def _named_files(self, flags: Iterable[str]) -> tuple[str, ...]:
-        """Whatever could be a file's name: a version script, a plugin, an extra object."""
-        pieces = (piece for flag in flags for piece in (flag, *re.split(r"[=,]|^-T", flag)))
-        named = (each for each in dict.fromkeys(pieces) if each and not each.startswith("-"))
-        return tuple(each for each in named if os.path.isfile(self.files.full(each)))
-
-
-_TOOLKIT = "\0toolkit/"
-
-
-def portable(text: str, toolkit: Toolkit | None) -> str:
-    """Without the toolkit's folder: an isolated build installs it somewhere new each time."""
-    if toolkit is None or toolkit.root == "/usr":
-        return text
-    for flag in ("", "-I", "-L"):
-        if text.startswith(prefix := f"{flag}{toolkit.root}/"):
-            return flag + _TOOLKIT + text[len(prefix) :]
-    return text
-
-
-def local(text: str, toolkit: Toolkit | None) -> str:
-    """Undo `portable`."""
-    return text.replace(_TOOLKIT, f"{toolkit.root}/") if toolkit else text
-
-
-def _words(flags: Iterable[str]) -> Iterable[str]:
-    """Each flag, or each one that it passes on to another tool."""
-    for flag in flags:
-        if flag.startswith(("-D", "-I", "-L")):
-            yield flag
-        else:
-            passed_on = re.sub(r"^(?:-X\w+|--\w+-options)=", "", flag)
-            yield from (word.strip("'\"") for word in re.split(r"[, ]", passed_on))
+def load_key(
+    name: str, framework: str, arguments: object, environment: Environment, settings: Settings
+) -> Key:
+    """Make the key of a whole JIT load, without planning it or starting a compiler."""
+    variables = {variable: environment.get(variable) for variable in _FLAG_VARIABLES}
+    variables |= {
+        n: v for n, v in environment.read_by_compilers().items() if n not in TOOL_VARIABLES
+    }
+    mode = [__version__, *(getattr(settings, setting) for setting in _SETTINGS_IN_KEY)]
+    python = [sys.implementation.cache_tag, sys.abiflags]
+    return make_key(name, framework, variables, {FLAGS: [arguments, python], COMPILE_MODE: mode})

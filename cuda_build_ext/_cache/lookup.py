@@ -1,61 +1,69 @@
-"""Look up and keep objects and linked binaries."""
+"""Look up and store objects and linked binaries, with their manifests."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._model.toolchain import Toolkit
+from .command_keys import with_toolkit_root, without_toolkit_root
 from .file_hashes import FileHashes
-from .include_scan import UncacheableError
-from .keys import Key, local, portable
-from .manifest import Files, Manifest
+from .keys import Key
+from .manifest import Files, Manifest, UncacheableError
 from .store import Store, digest_of
 
 
-@dataclass(frozen=True)
-class Hit:
+class Hit(NamedTuple):
+    """A cached result that is up to date."""
+
     output: str  # what the compiler printed
     manifests: list[Manifest]
 
 
-@dataclass(frozen=True)
-class Miss:
+class Miss(NamedTuple):
+    """Why a result must be made."""
+
     reason: str
 
 
 class CacheLookup:
+    """The results in a store, as a build in `root` sees them.
+
+    `scratch` is a folder that was made when the build started.
+    """
+
     def __init__(self, store: Store, root: str, scratch: str) -> None:
         self.store = store
         self.digests = FileHashes(store)
         self.files = Files(root, self.digests)
-        # By the kernel's file clock, which lags behind time.time().
+        # Files are stamped by a coarse clock that lags behind time.time(), so use that clock.
         self._started_ns = os.stat(scratch).st_ctime_ns
         self._checked: dict[tuple[str, Toolkit | None], Manifest | Miss] = {}
 
-    def fetch(self, kind: str, key: Key, toolkit: Toolkit | None, destination: str) -> Hit | Miss:
+    def fetch(self, kind: str, destination: str, key: Key, toolkit: Toolkit | None) -> Hit | Miss:
+        """Write the cached result to `destination`, if a variant of it is up to date."""
         misses = []
         for entry in self.store.variants(kind, key.digest):
             checked = [self._check(entry.about["witness"], toolkit)]
-            checked += [self._check_common(each, toolkit) for each in entry.about["common"]]
-            manifests = [each for each in checked if isinstance(each, Manifest)]
-            misses += [each for each in checked if isinstance(each, Miss)]
+            checked += [self._check_common(digest, toolkit) for digest in entry.about["common"]]
+            manifests = [result for result in checked if isinstance(result, Manifest)]
+            misses += [result for result in checked if isinstance(result, Miss)]
             if len(manifests) == len(checked):
                 Path(destination).write_bytes(entry.payload)
-                self.store.mark_used(entry)
+                self.store.mark_used(entry.path)
                 return Hit(entry.about["output"], manifests)
         return misses[0] if misses else Miss(self._what_changed(key))
 
     def _check(self, stored: dict[str, Any], toolkit: Toolkit | None) -> Manifest | Miss:
-        manifest = _respelled(Manifest(**stored), lambda path: local(path, toolkit))
+        manifest = Manifest(**stored).map_paths(partial(with_toolkit_root, toolkit=toolkit))
         stale_reason = self.files.stale_reason(manifest)
         return Miss(stale_reason) if stale_reason else manifest
 
     def _check_common(self, digest: str, toolkit: Toolkit | None) -> Manifest | Miss:
-        """Thousands of headers, checked once for all the sources that read them."""
+        """Check a manifest of installed headers, once for all the sources that share it."""
         if (digest, toolkit) not in self._checked:
             entry = self.store.get("headers", digest)
             self._checked[digest, toolkit] = (
@@ -66,13 +74,17 @@ class CacheLookup:
     def keep(
         self,
         kind: str,
+        made: str,
         key: Key,
         toolkit: Toolkit | None,
-        made: str,
         output: str,
         observe: Callable[[Files], list[Manifest]],
     ) -> list[Manifest]:
-        """Raises `UncacheableError` if the result can't be trusted later."""
+        """Store the file `made`, and return its manifests, which `observe` works out.
+
+        The last of those is stored with the file, and the others as entries that results share.
+        Raises `UncacheableError` if they couldn't tell when the result is out of date.
+        """
         files = Files(self.files.root, self.digests)  # folders may have changed since the lookup
         try:
             manifests = observe(files)
@@ -82,12 +94,11 @@ class CacheLookup:
                 self._require_unchanged([*manifest.contents, *existing], files)
         except OSError as error:
             raise UncacheableError(str(error)) from None
-        *common, own = (
-            vars(_respelled(each, lambda path: portable(path, toolkit))) for each in manifests
-        )
+        relocate = partial(without_toolkit_root, toolkit=toolkit)
+        *common, own = (vars(manifest.map_paths(relocate)) for manifest in manifests)
         digests = list(map(digest_of, common))
-        for digest, each in zip(digests, common, strict=True):
-            self.store.put("headers", digest, each)
+        for digest, stored in zip(digests, common, strict=True):
+            self.store.put("headers", digest, stored)
         about = {"witness": own, "common": digests, "output": output}
         variant = digest_of([own, digests])[:16]
         self.store.put(kind, key.digest, about, Path(made).read_bytes(), variant)
@@ -95,7 +106,10 @@ class CacheLookup:
         return manifests
 
     def _require_unchanged(self, paths: Iterable[str], files: Files) -> None:
-        """We hash after the step ran, so a file edited meanwhile may not be what it read."""
+        """Refuse files that changed since the build started.
+
+        Inputs are hashed after the step ran, so such a file may not be what the step read.
+        """
         for path in paths:
             full = files.full(path)
             changed_ns = max(os.stat(full).st_ctime_ns, os.lstat(full).st_ctime_ns)
@@ -105,15 +119,8 @@ class CacheLookup:
                 raise UncacheableError(f"{path} changed during the build")
 
     def _what_changed(self, key: Key) -> str:
+        """Name the parts in which a key differs from the last one stored under its name."""
         latest = self.store.get("latest", digest_of(key.name))
         before: dict[str, Any] = latest.about if latest else dict(key.parts)
         changed = [part for part, value in key.parts.items() if before.get(part) != value]
         return f"{' and '.join(changed)} changed" if changed else "it is not in the cache"
-
-
-def _respelled(manifest: Manifest, spell: Callable[[str], str]) -> Manifest:
-    return Manifest(
-        {spell(path): digest for path, digest in manifest.contents.items()},
-        {spell(path): is_file for path, is_file in manifest.is_file.items()},
-        {spell(folder): names for folder, names in manifest.absent.items()},
-    )

@@ -1,30 +1,50 @@
-"""What a step read, and what it looked for and didn't find.
+"""Manifests: what a step read, and what it looked for and didn't find.
 
-A cached result is good while its witness holds: every file has the same contents, and no file has
-appeared where a search would now find it first.
+A cached result is up to date while every file in its manifest has the same contents, and no file
+has appeared where a search would now find it first. Objects, binaries and JIT loads all use this.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from .file_hashes import FileHashes
 
 
+class UncacheableError(Exception):
+    """Nothing that we can record would tell when this result is out of date."""
+
+
 @dataclass
 class Manifest:
-    """Paths are as the compiler spelled them: absolute, or relative to the project."""
+    """The inputs of one result. Its fields are stored under these names.
 
-    contents: dict[str, str] = field(default_factory=dict)
-    is_file: dict[str, bool] = field(default_factory=dict)
+    Paths are as the compiler spelled them: absolute, or relative to the project.
+    """
+
+    contents: dict[str, str] = field(default_factory=dict)  # digests, by path
+    is_file: dict[str, bool] = field(default_factory=dict)  # for names that a search came across
     absent: dict[str, list[str]] = field(default_factory=dict)  # names, by folder
+
+    def map_paths(self, change: Callable[[str], str | None]) -> Manifest:
+        """A copy with each path changed. A path that is changed to None is left out."""
+        fields = (entries.items() for entries in vars(self).values())
+        changed = (((change(path), value) for path, value in entries) for entries in fields)
+        return Manifest(*({path: v for path, v in pairs if path is not None} for pairs in changed))
+
+    def update(self, other: Manifest) -> None:
+        """Add the inputs of another step."""
+        self.contents |= other.contents
+        self.is_file |= other.is_file
+        for folder, names in other.absent.items():
+            self.absent[folder] = sorted({*names, *self.absent.get(folder, ())})
 
 
 class Files:
-    """The file system as a build in `root` sees it. A folder is listed once."""
+    """The file system as a build in `root` sees it. A folder is listed only once."""
 
     def __init__(self, root: str, digests: FileHashes) -> None:
         self.root = root
@@ -32,13 +52,14 @@ class Files:
         self._listings: dict[str, frozenset[str]] = {}
 
     def full(self, path: str) -> str:
+        """The absolute path, with its `..` and links left as they are."""
         return path if path.startswith("/") else f"{self.root}/{path}"
 
     def digest(self, path: str) -> str | None:
         return self._digests.of(self.full(path))
 
     def listing(self, folder: str) -> frozenset[str]:
-        """In lower case, so that it is right where names are not case-sensitive too."""
+        """The names in a folder. They are in lower case, as some file systems ignore case."""
         if folder not in self._listings:
             names: list[str] = []
             with contextlib.suppress(OSError, ValueError):
@@ -47,7 +68,7 @@ class Files:
         return self._listings[folder]
 
     def stale_reason(self, manifest: Manifest) -> str | None:
-        """Why the witness no longer holds, if it doesn't."""
+        """Say which of the manifest's inputs has changed, if any has."""
         for path, digest in manifest.contents.items():
             if (now := self.digest(path)) != digest:
                 return f"{path} changed" if now else f"{path} is gone"
@@ -60,7 +81,7 @@ class Files:
         return None
 
     def record_search(self, manifest: Manifest, folder: str, names: Iterable[str]) -> None:
-        """Note what looking for each of `names` in `folder` gives."""
+        """Record in the manifest what looking for each of `names` in `folder` gives."""
         listing = self.listing(folder)
         deeper: dict[str, list[str]] = {}
         absent = set(manifest.absent.get(folder, ()))

@@ -1,4 +1,4 @@
-"""Where JIT builds are kept, and whether code from there may be run."""
+"""Check that no other user can put code into a cache folder."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from pathlib import Path
 from .store import FORMAT
 
 
-def exposure(folder: str) -> str | None:
-    """How another user could put code into this cache, if one could."""
+def unsafe_reason(folder: str) -> str | None:
+    """Say how another user could put code into this cache, if one could."""
     top = Path(os.path.realpath(folder))
     for path in (top / FORMAT, top, *top.parents):
         try:
@@ -30,7 +30,10 @@ def exposure(folder: str) -> str | None:
 
 
 def _is_private_group(group_id: int) -> bool:
-    """Many systems give each user a group of their own, and make their files writable by it."""
+    """Whether the group has no other member.
+
+    Many systems give each user a group of their own, and make their files writable by it.
+    """
     import grp
     import pwd
 
@@ -42,7 +45,7 @@ def _is_private_group(group_id: int) -> bool:
 
 @functools.cache
 def private_folder() -> str:
-    """For this process alone, when no cache can be used."""
+    """A folder that lasts as long as this process, for when no cache can be used."""
     import atexit
     import shutil
     import tempfile

@@ -1,4 +1,4 @@
-"""Entries on disk: written atomically, checked when read, and evicted oldest first.
+"""The cache on disk. Entries are written atomically, checked when read, and pruned oldest first.
 
 No method raises for a cache that is full, read-only or damaged. Such a cache only misses.
 """
@@ -24,23 +24,32 @@ _ABANDONED_AFTER = 3600  # seconds, for a staged file whose writer died
 
 
 def digest_of(value: object) -> str:
+    """The SHA-256 of bytes, or of any other value's JSON."""
     data = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
     return hashlib.sha256(data).hexdigest()
 
 
 class Entry(NamedTuple):
+    """One stored file: `about` is its JSON part, and `payload` the bytes after that."""
+
     path: Path
     about: Any
     payload: bytes
 
 
 class Usage(NamedTuple):
+    """How many entries of one kind there are, and their size in bytes."""
+
     entries: int
     size: int
 
 
 class Store:
-    """A key has one entry per variant, so that writers never need a lock."""
+    """A cache folder, with entries by kind and key.
+
+    A key can have several variants, such as an object for each state of its headers. Each variant
+    is a file of its own, so that writers never need a lock.
+    """
 
     def __init__(self, folder: str) -> None:
         self.top = Path(folder)
@@ -49,18 +58,20 @@ class Store:
         self.write_error: OSError | None = None
 
     def get(self, kind: str, key: str) -> Entry | None:
+        """Read an entry that has no variants, and mark it as used."""
         entry = self._read(self._path(kind, key, ""))
         if entry is not None:
-            self.mark_used(entry)
+            self.mark_used(entry.path)
         return entry
 
     def variants(self, kind: str, key: str) -> Iterator[Entry]:
-        """The most recently used first."""
+        """Read a key's variants, the most recently used first."""
         return filter(None, map(self._read, self._variant_paths(kind, key)))
 
     def put(
         self, kind: str, key: str, about: object, payload: bytes = b"", variant: str = ""
     ) -> None:
+        """Write an entry. A failure is only noted, in `write_error`."""
         path = self._path(kind, key, variant)
         packed = zlib.compress(json.dumps(about).encode(), 1)
         body = len(packed).to_bytes(8, "little") + packed + payload
@@ -79,11 +90,12 @@ class Store:
             _remove(surplus)
 
     def prepare(self, kind: str, key: str) -> Path | None:
-        """A place for a file that isn't an entry, if the cache can be written."""
+        """Make the folder for a file that isn't an entry. Returns the file's path, if it could."""
         path = self._path(kind, key, "")
         return path if self.prepare_folder(path.parent) else None
 
     def prepare_folder(self, folder: Path) -> bool:
+        """Make a folder in the cache, and say whether that worked."""
         try:
             self._make_folders(folder)
         except OSError:
@@ -91,27 +103,33 @@ class Store:
         return True
 
     def _make_folders(self, folder: Path) -> int:
-        """Whatever the umask, none is open to more users than the top one. Returns its mode."""
-        for each in reversed((self.top, *self.top.parents)):
-            if not each.is_dir():
-                each.mkdir(mode=0o755, exist_ok=True)
+        """Make a folder and its parents, and return their mode.
+
+        They get the mode of the top folder, so that no umask opens them to more users.
+        """
+        for parent in reversed((self.top, *self.top.parents)):
+            if not parent.is_dir():
+                parent.mkdir(mode=0o755, exist_ok=True)
         mode = self.top.stat().st_mode & 0o777
-        for each in (self.folder, folder.parent, folder):
-            each.mkdir(mode=mode, exist_ok=True)
+        for level in (self.folder, folder.parent, folder):
+            level.mkdir(mode=mode, exist_ok=True)
         return mode
 
-    def mark_used(self, entry: Entry) -> None:
+    def mark_used(self, path: Path) -> None:
+        """Make this file the last that pruning removes."""
         with contextlib.suppress(OSError):
-            os.utime(entry.path)
+            os.utime(path)
 
     def usage(self) -> dict[str, Usage]:
+        """Count the files of each kind."""
         sizes: dict[str, list[int]] = {}
         for path, status in self._files():
             sizes.setdefault(path.relative_to(self.folder).parts[0], []).append(status.st_size)
-        return {kind: Usage(len(each), sum(each)) for kind, each in sorted(sizes.items())}
+        return {kind: Usage(len(sizes[kind]), sum(sizes[kind])) for kind in sorted(sizes)}
 
     def prune(self, limit: int) -> None:
-        files = sorted(self._files(), key=lambda each: each[1].st_mtime_ns)
+        """Remove the least recently used files until the rest fit in `limit` bytes."""
+        files = sorted(self._files(), key=lambda file: file[1].st_mtime_ns)
         excess = sum(status.st_size for _, status in files) - limit
         for path, status in files:
             if path.suffix == ".part":
@@ -125,7 +143,7 @@ class Store:
                         path.parent.rmdir()
 
     def clear(self) -> None:
-        # Only our own subfolder: the user may have pointed us at a folder that holds more.
+        """Remove our own subfolder only, as the user may have named a folder that holds more."""
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _path(self, kind: str, key: str, variant: str) -> Path:
@@ -134,13 +152,14 @@ class Store:
     def _variant_paths(self, kind: str, key: str) -> list[Path]:
         used = []
         with contextlib.suppress(OSError), os.scandir(self._path(kind, key, "").parent) as listing:
-            for each in listing:
-                if each.name.startswith(key + "."):
+            for file in listing:
+                if file.name.startswith(key + "."):
                     with contextlib.suppress(OSError):
-                        used.append((each.stat().st_mtime_ns, Path(each.path)))
+                        used.append((file.stat().st_mtime_ns, Path(file.path)))
         return [path for _, path in sorted(used, reverse=True)]
 
     def _read(self, path: Path) -> Entry | None:
+        """Read an entry. A damaged one is removed."""
         try:
             data = path.read_bytes()
         except OSError:
@@ -160,7 +179,7 @@ class Store:
 
 
 def _checksum(path: Path, body: bytes | memoryview) -> bytes:
-    """It covers the name too, so an entry can't stand in for another."""
+    """Hash an entry's body and its name, so that a renamed entry counts as damaged."""
     checksum = hashlib.sha256(path.name.encode())
     checksum.update(body)
     return checksum.digest()

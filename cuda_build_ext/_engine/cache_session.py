@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from .._cache import keys
+from .._cache.command_keys import CommandKeys
 from .._cache.depfiles import parse_depfile, parse_link_trace
-from .._cache.include_scan import UncacheableError, compile_manifest, link_manifest
-from .._cache.keys import Key, KeyMaker
+from .._cache.include_scan import compile_manifest, link_manifest
+from .._cache.keys import Key
 from .._cache.lookup import CacheLookup, Hit
-from .._cache.manifest import Files, Manifest
+from .._cache.manifest import Files, Manifest, UncacheableError
 from .._cache.store import Store, digest_of
 from .._config.environment import Environment
 from .._console.reporter import Reporter
-from .._model.plan import BuildPlan, ExtensionPlan
+from .._model.plan import BuildPlan
 from .._steps.link import trace_file
 from .state import ExtensionState, SourceState
 
+_State = SourceState | ExtensionState
+
 
 class CacheSession:
-    """The cache as one build uses it. With no store, it has nothing and keeps nothing."""
+    """Fetches and keeps a build's objects and binaries. With no store, it does nothing."""
 
     def __init__(
         self,
@@ -30,85 +34,71 @@ class CacheSession:
         environment: Environment,
         reporter: Reporter,
     ) -> None:
-        self._reporter = reporter
-        self._scratch = scratch
-        self._manifests: dict[str, list[Manifest]] = {}  # by the file that was made
-        self._framework = plan.framework
+        self._reporter, self._scratch, self._framework = reporter, scratch, plan.framework
         self._clock_is_fixed = environment.get("SOURCE_DATE_EPOCH") is not None
+        self._manifests: dict[_State, list[Manifest]] = {}
         self._lookup = store and CacheLookup(store, plan.root, scratch)
-        self._keys = self._lookup and KeyMaker(
+        self._keys = self._lookup and CommandKeys(
             self._lookup.files, plan.framework, environment.read_by_compilers()
         )
 
-    def fetch_object(self, unit: SourceState, way: str) -> bool:
-        unit.key = self._key(
-            unit.compile.source,
-            lambda keys: keys.for_compile(unit.compile, unit.extension.name, way),
-        )
-        return self._fetch(
-            "objects", unit.key, unit.extension, unit.object, f"compiling {unit.compile.source}"
-        )
+    def fetch_object(self, source: SourceState, mode: str) -> bool:
+        """Give a source its key, and its object if the cache has it."""
+        source.key = self._key(source, mode)
+        return self._fetch(source, source.key, f"compiling {source.compile.source}")
 
-    def fetch_binary(self, product: ExtensionState) -> bool:
-        extension = product.extension
-        return self._fetch(
-            "binaries",
-            self._link_key(product),
-            extension,
-            product.staged,
-            f"linking {extension.name}",
-        )
+    def fetch_binary(self, state: ExtensionState) -> bool:
+        """Give an extension its binary, if the cache has one for these objects."""
+        return self._fetch(state, self._key(state), f"linking {state.extension.name}")
 
-    def keep_object(self, unit: SourceState, output: str) -> None:
+    def keep_object(self, source: SourceState, output: str) -> None:
+        """Store an object with what its compilers printed. Also remember a fallback."""
+
         def observe(files: Files) -> list[Manifest]:
-            listed = [path for depfile in unit.depfiles for path in parse_depfile(_text(depfile))]
-            if not listed:
+            if not (read := self._inputs(source.depfiles, parse_depfile)):
                 raise UncacheableError("no full list of its inputs was made")
-            installed = [each.root for each in (self._framework, unit.extension.toolkit) if each]
+            installed = [one.root for one in (self._framework, source.extension.toolkit) if one]
             return compile_manifest(
-                unit.compile,
-                self._lasting(listed),
-                files,
-                installed,
-                clock_is_fixed=self._clock_is_fixed,
+                source.compile, read, files, installed, clock_is_fixed=self._clock_is_fixed
             )
 
-        self._keep("objects", unit.key, unit.extension, unit.object, output, observe)
-        if unit.fell_back and unit.key and self._lookup:
-            self._lookup.store.put("fallbacks", _fallback_key(unit.key), unit.compile.source)
+        self._keep(source, source.key, output, observe)
+        if source.fell_back and source.key and self._lookup:
+            self._lookup.store.put("fallbacks", _fallback_key(source.key), source.compile.source)
 
-    def keep_binary(self, product: ExtensionState, output: str) -> None:
+    def keep_binary(self, state: ExtensionState, output: str) -> None:
+        """Store a binary with what its linker printed."""
+
         def observe(files: Files) -> list[Manifest]:
-            traced = parse_link_trace(_text(trace_file(product.staged)))
-            return [link_manifest(product.extension.link, self._lasting(traced), files)]
+            traced = self._inputs([trace_file(state.staged)], parse_link_trace)
+            return [link_manifest(state.extension.link, traced, files)]
 
-        self._keep(
-            "binaries", self._link_key(product), product.extension, product.staged, output, observe
-        )
+        self._keep(state, self._key(state), output, observe)
 
-    def has_fallen_back(self, unit: SourceState) -> bool:
-        if not (unit.key and self._lookup):
+    def has_fallen_back(self, source: SourceState) -> bool:
+        """Whether the fast path failed for this source in an earlier build."""
+        if not (source.key and self._lookup):
             return False
-        return self._lookup.store.get("fallbacks", _fallback_key(unit.key)) is not None
+        return self._lookup.store.get("fallbacks", _fallback_key(source.key)) is not None
 
-    def step_cache(self, unit: SourceState) -> tuple[str, str] | None:
-        """For a route that caches its own steps: the folder, and what all their keys share."""
-        if not (unit.key and self._lookup):
+    def step_cache(self, source: SourceState) -> tuple[str, str] | None:
+        """For steps that cache their own outputs: the folder, and what all their keys share."""
+        if not (source.key and self._lookup):
             return None
-        shared = {part: value for part, value in unit.key.parts.items() if part not in _NOT_SHARED}
-        return str(self._lookup.store.top), digest_of(shared)
+        # Each step adds its own command and input, which take the place of these two parts.
+        return str(self._lookup.store.top), source.key.without(keys.SOURCE, keys.FLAGS).digest
 
-    def manifests(self, product: ExtensionState) -> list[Manifest] | None:
-        """All that the binary depends on, unless some of that can't be tracked."""
-        made = [product.staged, *(unit.object for unit in product.sources)]
+    def manifests(self, state: ExtensionState) -> list[Manifest] | None:
+        """All that a binary depends on, unless some of that can't be tracked."""
+        made: list[_State] = [state, *state.sources]
         if not self._manifests.keys() >= set(made):
             return None
-        return list({id(each): each for path in made for each in self._manifests[path]}.values())
-
-    def _note(self, made: str, key: Key, manifests: list[Manifest]) -> None:
-        self._manifests[made] = [Manifest(dict(key.files)), *manifests]
+        return list(
+            {id(shared): shared for one in made for shared in self._manifests[one]}.values()
+        )
 
     def close(self, size_limit: int) -> None:
+        """Save the file hashes, prune the cache, and report a failure to write to it."""
         if self._lookup:
             store = self._lookup.store
             self._lookup.digests.save()
@@ -117,65 +107,61 @@ class CacheSession:
             if store.write_error is not None:
                 self._reporter.info(f"not caching in {store.top}: {store.write_error.strerror}")
 
-    def _lasting(self, paths: Sequence[str]) -> dict[str, None]:
-        return dict.fromkeys(
-            path for path in paths if not path.startswith((self._scratch, os.devnull))
-        )
+    def _inputs(self, lists: Iterable[str], parse: Callable[[str], list[str]]) -> list[str]:
+        """The paths that these files list, less the build's own temporary files."""
+        paths = (path for file in lists for path in parse(os.fsdecode(Path(file).read_bytes())))
+        return [p for p in dict.fromkeys(paths) if not p.startswith((self._scratch, os.devnull))]
 
-    def _link_key(self, product: ExtensionState) -> Key | None:
-        objects = [unit.object for unit in product.sources]
-        return self._key(
-            product.extension.name, lambda keys: keys.for_link(product.extension, objects)
-        )
-
-    def _key(self, name: str, make: Callable[[KeyMaker], Key]) -> Key | None:
+    def _key(self, state: _State, mode: str = "") -> Key | None:
+        """The key of a source's object or an extension's binary, if it can be cached."""
+        if not self._keys:
+            return None
         try:
-            return make(self._keys) if self._keys else None
-        except UncacheableError as why:
-            self._reporter.detail(f"not caching {name}: {why}")
+            if isinstance(state, SourceState):
+                return self._keys.for_compile(state.compile, state.extension.name, mode)
+            return self._keys.for_link(state.extension, [source.object for source in state.sources])
+        except UncacheableError as reason:
+            self._report_uncacheable(state, reason)
             return None
 
-    def _fetch(
-        self, kind: str, key: Key | None, extension: ExtensionPlan, destination: str, doing: str
-    ) -> bool:
+    def _fetch(self, state: _State, key: Key | None, doing: str) -> bool:
         if not (key and self._lookup):
             return False
-        found = self._lookup.fetch(kind, key, extension.toolkit, destination)
+        found = self._lookup.fetch(*_kind_and_path(state), key, state.extension.toolkit)
         if isinstance(found, Hit):
             self._reporter.tool_output(found.output)
-            self._note(destination, key, found.manifests)
+            self._manifests[state] = [Manifest(dict(key.files)), *found.manifests]
         else:
             self._reporter.detail(f"{doing}: {found.reason}")
         return isinstance(found, Hit)
 
     def _keep(
         self,
-        kind: str,
+        state: _State,
         key: Key | None,
-        extension: ExtensionPlan,
-        made: str,
         output: str,
         observe: Callable[[Files], list[Manifest]],
     ) -> None:
         if key and self._lookup:
             try:
-                self._note(
-                    made,
-                    key,
-                    self._lookup.keep(kind, key, extension.toolkit, made, output, observe),
-                )
-            except UncacheableError as why:
-                self._reporter.detail(f"not caching {key.name}: {why}")
+                toolkit = state.extension.toolkit
+                kept = self._lookup.keep(*_kind_and_path(state), key, toolkit, output, observe)
+                self._manifests[state] = [Manifest(dict(key.files)), *kept]
+            except UncacheableError as reason:
+                self._report_uncacheable(state, reason)
+
+    def _report_uncacheable(self, state: _State, reason: UncacheableError) -> None:
+        name = state.compile.source if isinstance(state, SourceState) else state.extension.name
+        self._reporter.detail(f"not caching {name}: {reason}")
 
 
-# A step's own command and input text stand for these.
-_NOT_SHARED = ("the source", "the flags or targets")
+def _kind_and_path(state: _State) -> tuple[str, str]:
+    """The kind of cache entry for what is being made, and where the build has that file."""
+    return (
+        ("objects", state.object) if isinstance(state, SourceState) else ("binaries", state.staged)
+    )
 
 
 def _fallback_key(key: Key) -> str:
-    """Without the source's contents, so that each edit doesn't pay for a failed attempt again."""
-    return digest_of([key.name, {part: v for part, v in key.parts.items() if part != "the source"}])
-
-
-def _text(path: str) -> str:
-    return os.fsdecode(Path(path).read_bytes())
+    """Leave the source's contents out, so that an edit doesn't pay for a failed attempt again."""
+    return digest_of([key.name, key.without(keys.SOURCE).digest])

@@ -1,113 +1,123 @@
-"""Finished JIT builds, found again without starting a compiler.
+"""The JIT cache: finished libraries, found again without starting a compiler.
 
-This is the whole of a warm load, so it imports little.
+This is nearly all of a warm load, so it imports little.
 """
 
 from __future__ import annotations
 
-import contextlib
 import marshal
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .._cache.file_hashes import is_settled
+from .._cache.file_hashes import FileHashes, is_settled
+from .._cache.keys import TOOL_VARIABLES, load_key
 from .._cache.store import Entry, Store, digest_of
 from .._config.environment import Environment
-from .._model.arch import Arch, ArchList, can_run
+from .._config.settings import Settings
+from .._model.arch import ArchList, can_run
+from .request import JitRequest
 
-# A build may have had these where the machine that runs it has no compiler, and so has none.
-_TOOL_CHOICES = "CUDA_HOME CUDA_PATH CUDACXX CC CXX NVCC_CCBIN LIBRARY_PATH".split()
-_FLAGS = """
-    CFLAGS CXXFLAGS LDFLAGS NVCC_PREPEND_FLAGS NVCC_APPEND_FLAGS CUDNN_HOME CUDNN_PATH CUDA_INC_PATH
-"""
+if TYPE_CHECKING:
+    from .._cache.manifest import Manifest
+
 _NEXT_FOLDER = b"\0\0"
 _NO_FILE = (0, 0, 0, 0)
 
 
-def variables_in_key(environment: Environment) -> dict[str, str | None]:
-    named = {name: environment.get(name) for name in _FLAGS.split()}
-    behind = environment.read_by_compilers()
-    return {**named, **{name: value for name, value in behind.items() if name not in _TOOL_CHOICES}}
-
-
-def tool_choices(environment: Environment) -> dict[str, str]:
-    return {name: value for name in _TOOL_CHOICES if (value := environment.get(name))}
-
-
 class JitCache:
-    def __init__(self, store: Store, key: str) -> None:
-        self.store = store
-        self.key = key
+    """The builds of one request in one folder.
 
-    def find(
-        self, environment: Environment, users_list: str | None, gpus: Callable[[], Sequence[Arch]]
-    ) -> Path | None:
-        for entry in self.store.variants("loads", self.key):
+    Each is a variant of the request's key: for other targets, other tools or other headers.
+    """
+
+    def __init__(
+        self, folder: str, request: JitRequest, environment: Environment, settings: Settings
+    ) -> None:
+        self.store = Store(folder)
+        self.request, self.environment, self.settings = request, environment, settings
+        arguments = [request.filename, request.options, request.sources, request.inline]
+        self.key = load_key(request.name, request.framework_id, arguments, environment, settings)
+        self.users_list = (environment.users_list(settings.archs) or [None])[0]
+        self.tools = {name: value for name in TOOL_VARIABLES if (value := environment.get(name))}
+
+    def find(self) -> Path | None:
+        """Return a library that is up to date, undamaged and fit for this machine's GPUs."""
+        for entry in self.store.variants("loads", self.key.digest):
             about = entry.about
-            is_same = tool_choices(environment).items() <= about["tools"].items()
-            if is_same and _has_targets(about, users_list, gpus) and self._is_current(entry):
-                library = self.library_path(about["digest"], about["file"])
+            has_same_tools = self.tools.items() <= about["tools"].items()
+            if has_same_tools and self._has_targets(about) and self._is_up_to_date(entry):
+                library = self.library_path(about["digest"])
                 if _is_intact(library, about["digest"]):
-                    self.store.mark_used(entry)
-                    with contextlib.suppress(OSError):
-                        os.utime(library)
+                    self.store.mark_used(entry.path)
+                    self.store.mark_used(library)
                     return library
         return None
 
-    def library_path(self, digest: str, filename: str) -> Path:
-        return self.store.folder / "libraries" / digest[:24] / filename
+    def library_path(self, digest: str) -> Path:
+        return self.store.folder / "libraries" / digest[:24] / self.request.filename
 
-    def put(self, about: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
-        """The payload lists each path that the witness is about, for the stamp."""
-        variant = digest_of([about, manifest])[:16]
-        names: dict[str, list[str]] = {folder: [os.curdir] for folder in manifest["absent"]}
-        for folder, name in map(os.path.split, {**manifest["contents"], **manifest["is_file"]}):
+    def put(self, about: Mapping[str, Any], manifest: Manifest) -> None:
+        """Record a build. The entry's payload lists the manifest's paths, for `_stamp`."""
+        about = {**about, "file": self.request.filename, "list": self.users_list}
+        about["tools"] = self.tools
+        about["variant"] = variant = digest_of([about, vars(manifest)])[:16]
+        names: dict[str, list[str]] = {folder: [os.curdir] for folder in manifest.absent}
+        for folder, name in map(os.path.split, {**manifest.contents, **manifest.is_file}):
             names.setdefault(folder, []).append(name)
-        listed = (os.fsencode("\0".join([folder, *each])) for folder, each in names.items())
-        self.store.put("witnesses", variant, manifest)
-        about = {**about, "variant": variant}
-        self.store.put("loads", self.key, about, _NEXT_FOLDER.join(listed), variant)
+        listed = (os.fsencode("\0".join([folder, *names[folder]])) for folder in names)
+        self.store.put("witnesses", variant, vars(manifest))
+        self.store.put("loads", self.key.digest, about, _NEXT_FOLDER.join(listed), variant)
 
-    def _is_current(self, entry: Entry) -> bool:
-        """While no input or searched folder has been touched, the last full check stands."""
+    def _has_targets(self, about: Mapping[str, Any]) -> bool:
+        """Whether a build has the targets that the user lists, or else runs on every GPU."""
+        if not about["archs"]:  # no device code, or the caller's own flags name the targets
+            return True
+        if self.users_list is not None and about["list"] != self.users_list:
+            return False
+        if self.users_list is not None and "native" not in self.users_list.lower():
+            return True
+        if not (gpus := self.request.gpus()):  # "portable": built for all the framework's targets
+            return bool(about["is_portable"])
+        built = ArchList.parse(about["archs"]).archs
+        return all(any(can_run(arch, gpu) for arch in built) for _, gpu in gpus)
+
+    def _is_up_to_date(self, entry: Entry) -> bool:
+        """Check a build's inputs. While none has been touched, the last full check stands."""
         variant = entry.about["variant"]
         stamp, is_lasting = _stamp(entry.payload)
         checked = self.store.get("stamps", variant)
         if checked is not None and checked.about == stamp:
             return True
-        from .manifest import still_holds
-
         stored = self.store.get("witnesses", variant)
-        if stored is None or not still_holds(stored.about, entry.about["toolchain"], self.store):
+        if stored is None or not self._check_in_full(stored.about, tuple(entry.about["toolchain"])):
             return False
         if is_lasting:
             self.store.put("stamps", variant, stamp)
         return True
 
+    def _check_in_full(self, stored: Mapping[str, Any], toolchain: tuple[str, ...]) -> bool:
+        """Check a manifest by contents. A runtime image may lack the files under `toolchain`."""
+        from .._cache.manifest import Files, Manifest
 
-def _has_targets(
-    about: Mapping[str, Any], users_list: str | None, gpus: Callable[[], Sequence[Arch]]
-) -> bool:
-    if not about["archs"]:  # no device code, or the caller's own flags name the targets
-        return True
-    if users_list is not None and "native" not in users_list.lower():
-        return bool(about["list"] == users_list)
-    if not gpus():
-        return bool(about["is_portable"]) and users_list is None
-    built = ArchList.parse(about["archs"]).archs
-    is_same_list = users_list is None or about["list"] == users_list
-    return is_same_list and all(any(can_run(arch, gpu) for arch in built) for gpu in gpus())
+        manifest = Manifest(**stored).map_paths(
+            lambda path: None if path.startswith(toolchain) and not os.path.exists(path) else path
+        )
+        digests = FileHashes(self.store)
+        stale_reason = Files(os.sep, digests).stale_reason(manifest)
+        digests.save()
+        return stale_reason is None
 
 
 def _stamp(listed: bytes) -> tuple[str, bool]:
-    """A digest of the files' identities, and whether they are all too old to change unnoticed."""
+    """Hash the listed files' inodes, sizes and times. Also say whether all of them are settled."""
     numbers: list[int] = []
     for group in listed.split(_NEXT_FOLDER):
         folder, *names = group.split(b"\0")
         try:
-            # Walking each full path would take most of a warm load's time.
+            # The kernel resolves a path folder by folder. Doing that for every file would take
+            # most of a warm load's time.
             handle = os.open(folder, os.O_PATH)
         except OSError:
             numbers += _NO_FILE
@@ -123,7 +133,7 @@ def _stamp(listed: bytes) -> tuple[str, bool]:
 
 
 def _is_intact(library: Path, digest: str) -> bool:
-    """Loading a truncated library would kill the process."""
+    """Whether a library has its digest. Loading a truncated one would kill the process."""
     try:
         return digest_of(library.read_bytes()) == digest
     except OSError:

@@ -9,12 +9,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._model.errors import BuildError, SettingError
-from .api import EXTENSION_HEADER, Functions, Paths, bindings, load, load_inline
-from .torch import Options, absolute, build_and_load, imported_torch, visible_gpus
+from .api import EXTENSION_HEADER, Functions, bindings, load, load_inline
+from .request import Folder, Paths, absolute
+from .torch import Options, imported_torch, load_extension, visible_gpus
 
 _OPTIMISE = "-O3"
 _VERBOSITIES = ("none", "brief", "full")
-_announced: set[tuple[str, ...]] = set()
+_announced: set[tuple[str, ...]] = set()  # the plugins whose status lines have been printed
 
 
 def compile_inline(
@@ -22,10 +23,27 @@ def compile_inline(
     cuda_source: str,
     cpp_source: str = "",
     functions: Functions = None,
-    build_directory: str | os.PathLike[str] | None = None,
+    build_directory: Folder = None,
     verbose: bool = False,
 ) -> Any:
-    """An optimised module from strings. With no `cpp_source`, `functions` need no declarations."""
+    """Compile CUDA code from a string with `-O3`, and import it.
+
+    Args:
+        name: The module's name.
+        cuda_source: Kernels, and the functions that launch them.
+        cpp_source: C++ code that declares `functions`. Without it, they need no declarations.
+        functions: The functions to bind, as for `load_inline`. They are ignored if a source has a
+            `PYBIND11_MODULE` of its own.
+        build_directory: Where to keep the library, in place of the cache.
+        verbose: Print progress, and the time taken.
+
+    Returns:
+        The module.
+
+    Raises:
+        CompileError: A compiler or the linker failed.
+        SettingError: The module would export nothing.
+    """
     started = time.monotonic()
     if "PYBIND11_MODULE" in cuda_source + cpp_source:
         functions = None
@@ -43,18 +61,21 @@ def compile_inline(
     else:
         if functions is None and "PYBIND11_MODULE" not in cuda_source:
             raise SettingError(f"{name} would export nothing", fix="pass functions=[…]")
-        text = "\n".join([EXTENSION_HEADER, cuda_source, *bindings(functions), ""])
-        options = Options(
-            (), (_OPTIMISE,), (), (), True, is_python_module=True, is_standalone=False
-        )
-        module = build_and_load(name, (), {"cuda.cu": text}, options, build_directory, verbose)
+        code = "\n".join([EXTENSION_HEADER, cuda_source, *bindings(functions), ""])
+        options = Options(cuda_cflags=(_OPTIMISE,))
+        module = load_extension(name, (), {"cuda.cu": code}, options, build_directory, verbose)
     if verbose:
         print(f"{name} is ready after {time.monotonic() - started:.2f} s")
     return module
 
 
 def get_cuda_info() -> dict[str, Any]:
-    """What this machine can run, and flags with which to compile for it."""
+    """Describe what this machine can run, and the flags with which to compile for it.
+
+    Returns:
+        A dict with `cuda_available`, `cuda_version`, `pytorch_version` and `extra_cuda_cflags`.
+        With a GPU, it also has the current one's `compute_capability`, a pair, and `device_name`.
+    """
     from dataclasses import replace
 
     from .._context import current_context
@@ -83,27 +104,36 @@ def get_plugin(
     module_name: str,
     sources: Paths,
     headers: Iterable[str] | None = None,
-    source_dir: str | os.PathLike[str] | None = None,
+    source_dir: Folder = None,
     *,
     verbosity: str | None = None,
     **build_kwargs: Any,
 ) -> Any:
-    """`load`, with status lines, and importable by name afterwards.
+    """Call `load` as StyleGAN2-ADA and StyleGAN3 do: with status lines, and importable afterwards.
 
-    `verbosity` defaults to `cuda_build_ext.verbosity`. Headers are tracked without being listed.
+    Args:
+        module_name: The module's name.
+        sources: The C++ and CUDA files.
+        headers: Headers whose folders are searched. Others are tracked without being listed.
+        source_dir: The folder at which relative `sources` and `headers` start.
+        verbosity: `"none"`, `"brief"` or `"full"`. The default is `cuda_build_ext.verbosity`.
+        **build_kwargs: Further arguments for `load`.
+
+    Returns:
+        What `load` returns.
     """
     verbosity = verbosity or sys.modules["cuda_build_ext"].verbosity
     if verbosity not in _VERBOSITIES:
         raise SettingError(f"verbosity is {verbosity!r}", fix=f"use one of {_VERBOSITIES}")
-    paths, header_paths = (_under(source_dir, each) for each in (sources, headers))
-    if missing := [each for each in header_paths if not os.path.isfile(each)]:
+    paths, header_paths = absolute(sources, source_dir), absolute(headers, source_dir)
+    if missing := [path for path in header_paths if not os.path.isfile(path)]:
         raise BuildError(f"{module_name}: the header {missing[0]} does not exist")
     # StyleGAN3 copies all files into one folder, so a source may name a header without its path.
-    folders = dict.fromkeys(map(os.path.dirname, header_paths))
-    build_kwargs["extra_include_paths"] = [
+    folders = (
         *absolute(build_kwargs.get("extra_include_paths")),
-        *folders,
-    ]
+        *map(os.path.dirname, header_paths),
+    )
+    build_kwargs["extra_include_paths"] = folders
     build_kwargs.setdefault("verbose", verbosity == "full")
 
     def say(text: str, end: str = "\n") -> None:
@@ -121,8 +151,3 @@ def get_plugin(
     if not isinstance(module, str):
         sys.modules[module_name] = module
     return module
-
-
-def _under(folder: str | os.PathLike[str] | None, paths: Paths) -> tuple[str, ...]:
-    listed = [paths] if isinstance(paths, (str, os.PathLike)) else paths or ()
-    return absolute([os.path.join(folder or "", each) for each in listed])

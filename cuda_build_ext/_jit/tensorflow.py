@@ -1,10 +1,11 @@
-"""A JIT order for a TensorFlow op library."""
+"""Make the JIT request for a TensorFlow op library, and load its result."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,28 +13,42 @@ from .._config.read import read_environment
 from .._model.arch import Arch, canonical
 from .._model.errors import BuildError, SettingError
 from .._model.release import Release
-from .._model.spec import CUDA_SUFFIXES, ExtensionSpec
+from .._model.spec import ExtensionSpec, rpath_flags, uses_cuda
 from .._model.toolchain import Framework
-from .request import JitRequest, build_or_load
-from .torch import Flags, absolute, split_flags
+from .._probe.gpus import visible_gpus
+from .driver import build_or_load
+from .request import JitRequest, Strings, absolute, split_flags
 
 if TYPE_CHECKING:
     from .._context import BuildContext
-
-_STATIC_RUNTIME = "libcudart_static.a"
-_loaded: dict[str, Any] = {}  # by the library's digest
 
 
 def get_plugin(
     cuda_file: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
     *,
-    extra_cflags: Flags = None,
-    extra_cuda_cflags: Flags = None,
+    extra_cflags: Strings = None,
+    extra_cuda_cflags: Strings = None,
     verbose: bool = False,
 ) -> Any:
-    """Compile a .cu file, or .cc and .cu files, and return `tf.load_op_library`'s module."""
+    """Compile TensorFlow ops, and load them. It needs no torch, and no GPU to build.
+
+    TensorFlow refuses to register an op twice, so an edited source needs a new process.
+
+    Args:
+        cuda_file: A `.cu` file, or a list of C++ and CUDA files.
+        extra_cflags: Flags for C++ sources.
+        extra_cuda_cflags: Flags for nvcc.
+        verbose: Print progress and the compilers' warnings.
+
+    Returns:
+        The module that `tf.load_op_library` gives.
+
+    Raises:
+        CompileError: A compiler or the linker failed.
+        BuildError: TensorFlow, a source or a compiler is missing.
+    """
     try:
-        import tensorflow
+        import tensorflow as tf
     except ImportError as error:
         raise BuildError(
             f"TensorFlow can't be imported: {error}", fix="pip install tensorflow"
@@ -46,42 +61,33 @@ def get_plugin(
     request = JitRequest(
         name=name,
         filename=f"{name}.so",
-        identity=[
-            flags,
-            tensorflow.__version__,
-            tensorflow.version.GIT_VERSION,
-            tensorflow.__file__,
-        ],
+        framework_id=f"{tf.__version__} {tf.version.GIT_VERSION} {tf.__file__}",
+        options=flags,
         sources=sources,
         inline={},
-        framework=lambda *_: _framework(tensorflow),
-        describe=lambda context, listed: _spec(name, listed, *flags, tensorflow, context),
-        gpus=_visible_gpus,
+        framework=lambda *_: _framework(tf),
+        spec=partial(_spec, name, *flags, tf.sysconfig.get_link_flags()),
+        gpus=lambda: [(gpu.name, gpu.arch) for gpu in visible_gpus(read_environment())],
         verbose=verbose,
     )
-
-    def open_library(library: Path) -> Any:
-        if library.parent.name not in _loaded:
-            _loaded[library.parent.name] = tensorflow.load_op_library(str(library))
-        return _loaded[library.parent.name]
-
-    return build_or_load(request, open_library)
+    return build_or_load(request, _load_ops)
 
 
-def _visible_gpus() -> list[tuple[str, Arch]]:
-    from .._probe.gpus import visible_gpus
+def _load_ops(library: Path) -> Any:
+    import tensorflow as tf
 
-    return [(gpu.name, gpu.arch) for gpu in visible_gpus(read_environment())]
+    return tf.load_op_library(str(library))
 
 
-def _framework(tensorflow: Any) -> Framework:
-    config = tensorflow.sysconfig
+def _framework(tf: Any) -> Framework:
+    """Describe the imported TensorFlow."""
+    config = tf.sysconfig
     flags = config.get_compile_flags()
     standard = re.search(r"std=c\+\+(\d+)", " ".join(flags))
     built_for = " ".join(config.get_build_info().get("cuda_compute_capabilities", ()))
     return Framework(
         name="tensorflow",
-        version=tensorflow.__version__,
+        version=tf.__version__,
         root=config.get_lib(),
         cuda=_cuda_release(config),
         cxx_standard=int(standard[1]) if standard else 17,
@@ -90,13 +96,13 @@ def _framework(tensorflow: Any) -> Framework:
         defines=(*(flag for flag in flags if flag.startswith("-D")), "-DNDEBUG"),
         nvcc_flags=("--expt-relaxed-constexpr",),
         archs=canonical(map(Arch.from_number, re.findall(r"_(\d{2,3})", built_for))),
-        revision=tensorflow.version.GIT_VERSION,
+        revision=tf.version.GIT_VERSION,
         takes_any_cuda=True,
     )
 
 
 def _cuda_release(config: Any) -> Release | None:
-    """Recent releases leave it out of `get_build_info()`."""
+    """Find TensorFlow's CUDA release. Recent versions leave it out of `get_build_info()`."""
     header = Path(config.get_include(), "third_party/gpus/cuda/cuda_config.h")
     text = header.read_text(errors="replace") if header.is_file() else ""
     found = re.search(r'#define TF_CUDA_VERSION "(\d+(?:\.\d+)?)', text)
@@ -106,43 +112,32 @@ def _cuda_release(config: Any) -> Release | None:
 
 def _spec(
     name: str,
-    sources: tuple[str, ...],
     cflags: tuple[str, ...],
     cuda_cflags: tuple[str, ...],
-    tensorflow: Any,
+    tf_link_flags: list[str],
+    sources: tuple[str, ...],
     context: BuildContext,
 ) -> ExtensionSpec:
-    has_cuda = any(each.endswith(CUDA_SUFFIXES) for each in sources)
-    libraries = [
-        flag[2:] for flag in tensorflow.sysconfig.get_link_flags() if flag.startswith("-l")
-    ]
-    link_flags = []
-    framework = context.framework
-    if (
-        has_cuda
-        and framework
-        and framework.cuda
-        and context.toolkit.release.major != framework.cuda.major
-    ):
+    """Describe the op library. It gets its own CUDA runtime if TensorFlow's has another major."""
+    has_cuda, tf = uses_cuda(sources), context.framework
+    libraries = [flag[2:] for flag in tf_link_flags if flag.startswith("-l")]
+    link_flags = rpath_flags(context.toolkit.runtime_dirs if has_cuda else ())
+    if has_cuda and tf and tf.cuda and context.toolkit.release.major != tf.cuda.major:
         context.reporter.warn(
-            f"nvcc is {context.toolkit.release}, and {framework} was built with CUDA "
-            f"{framework.cuda}: linking the CUDA runtime statically. The driver must support both"
+            f"nvcc is {context.toolkit.release}, and {tf} was built with CUDA "
+            f"{tf.cuda}: linking the CUDA runtime statically. The driver must support both"
         )
-        # First: TensorFlow's library exports the same functions, and would be bound silently.
+        # TensorFlow's library exports the runtime's functions too, so ours must come before it.
         libraries = ["cudart_static", *libraries, "rt", "dl", "pthread"]
-        link_flags = [f"-Wl,--exclude-libs,{_STATIC_RUNTIME}"]
-    elif has_cuda:
-        folders = (each for each in context.toolkit.library_dirs if "stubs" not in each)
-        link_flags = [word for each in folders for word in ("-Xlinker", "-rpath", "-Xlinker", each)]
+        link_flags = ("-Wl,--exclude-libs,libcudart_static.a",)
     return ExtensionSpec(
         name=name,
         output="",
         sources=sources,
         macros=("-DGOOGLE_CUDA=1",) if has_cuda else (),
-        base_flags=("-fPIC", "-O2", *context.environment.words("CFLAGS")),
+        base_flags=("-O2",),
         cxx_flags=cflags,
         nvcc_flags=("-O2", *cuda_cflags),
-        base_link_flags=("-shared", *context.environment.words("LDFLAGS")),
         libraries=tuple(libraries),
-        link_flags=tuple(link_flags),
+        link_flags=link_flags,
     )

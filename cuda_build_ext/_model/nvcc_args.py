@@ -110,7 +110,3 @@ def host_options(options: Iterable[Option]) -> list[Option]:
 def nvcc_would_mangle(argument: str) -> bool:
     """Whether nvcc would change it: nvcc splits arguments at commas, and gives them to a shell."""
     return re.search(r"[$`\\,\"'\n]", argument) is not None
-
-
-def host_flags(options: Iterable[Option]) -> list[str]:
-    return list(to_arguments(host_options(o for o in options if o.name == "-Xcompiler")))

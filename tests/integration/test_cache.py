@@ -298,3 +298,12 @@ def test_random_edits_give_what_a_clean_build_gives(seed, edits, project, tmp_pa
         cached = project.library().read_bytes()
         project.build(CUDA_BUILD_EXT_CACHE="0")
         assert cached == project.library().read_bytes()
+
+
+def test_condas_compiler_compat_folder_is_cached(project, tmp_path):
+    (tmp_path / "compiler_compat").mkdir()
+    compiler = f"g++ -pthread -B {tmp_path}/compiler_compat"
+    project.cpp(function(1)).build(CXX=compiler)
+    output = project.build(CXX=compiler)
+    assert NOTHING_COMPILED in output
+    assert "link" not in output

@@ -1,0 +1,102 @@
+"""Make the cache key of a compile or a link."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from .._model.gcc_args import Option, Trait, first_with
+from .._model.plan import CompileCommand, ExtensionPlan
+from .._model.toolchain import Framework, Toolkit
+from .._plan.flags import flags_without_threads, needs_wrapper_source
+from .._probe.resources import cpu_identity
+from . import keys
+from .keys import Key
+from .manifest import Files, UncacheableError
+
+_TOOLKIT_PLACEHOLDER = "\0toolkit/"
+
+
+@dataclass(frozen=True)
+class CommandKeys:
+    """Makes the keys of one build. Raises `UncacheableError` for a flag that can't be tracked."""
+
+    files: Files
+    framework: Framework | None
+    variables: Mapping[str, str]
+
+    def for_compile(self, command: CompileCommand, extension: str, mode: str) -> Key:
+        """The key of a source's object. `mode` says which way it is compiled."""
+        flags = [*command.verbatim_flags, *flags_without_threads(command)]
+        root, toolkit = self.files.root, command.toolkit
+        has_debug_info = first_with(Trait.DEBUG_INFO, command.options)
+        parts = {
+            **_flag_parts(flags, command.options, toolkit),
+            keys.SOURCE: command.source,
+            keys.PROJECT_FOLDER: (has_debug_info or needs_wrapper_source(command, root)) and root,
+            keys.COMPILE_MODE: mode,
+        }
+        inputs = {
+            keys.SOURCE: [command.source],
+            keys.NAMED_FILES: [*command.depends, *self._named_files(flags)],
+            keys.COMPILER: [*command.compiler.programs, *(toolkit.programs if toolkit else ())],
+        }
+        return self._key(f"{extension} {command.source}", parts, inputs)
+
+    def for_link(self, extension: ExtensionPlan, objects: Sequence[str]) -> Key:
+        """The key of the binary that is linked from `objects`."""
+        link, toolkit = extension.link, extension.toolkit
+        flags = [*link.leading_flags, "", *link.trailing_flags, "", *(link.device_link_flags or ())]
+        device_linker = toolkit.programs if toolkit and link.device_link_flags else ()
+        parts = _flag_parts(flags, link.options, toolkit)
+        parts[keys.OBJECTS] = [self.files.digest(path) for path in objects]
+        inputs = {
+            keys.NAMED_FILES: self._named_files(flags),
+            keys.LINKER: [*link.linker.programs, *device_linker],
+        }
+        return self._key(extension.name, parts, inputs)
+
+    def _key(self, name: str, parts: dict[str, object], inputs: Mapping[str, list[str]]) -> Key:
+        """Make a key. `inputs` lists the files whose contents join each part."""
+        digests = {path: self.files.digest(path) or "" for part in inputs for path in inputs[part]}
+        parts |= {part: [parts.get(part), *map(digests.get, inputs[part])] for part in inputs}
+        framework = f"{self.framework.version} {self.framework.revision}" if self.framework else ""
+        return keys.make_key(name, framework, self.variables, parts)._replace(files=digests)
+
+    def _named_files(self, flags: Iterable[str]) -> list[str]:
+        """The files that these flags may name: a version script, a plugin, an extra object."""
+        pieces = (piece for flag in flags for piece in (flag, *re.split(r"[=,]|^-T", flag)))
+        named = (piece for piece in dict.fromkeys(pieces) if piece and not piece.startswith("-"))
+        return [path for path in named if os.path.isfile(self.files.full(path))]
+
+
+def _flag_parts(
+    flags: Sequence[str], options: Sequence[Option], toolkit: Toolkit | None
+) -> dict[str, object]:
+    """The parts of a key that follow from a command's flags, which parse as `options`."""
+    if flag := first_with(Trait.UNTRACKED, options):
+        raise UncacheableError(f"it has the flag {flag}")
+    return {
+        keys.FLAGS: [without_toolkit_root(flag, toolkit) for flag in flags],
+        keys.CPU: any(option.name.endswith("=native") for option in options) and cpu_identity(),
+    }
+
+
+def without_toolkit_root(text: str, toolkit: Toolkit | None) -> str:
+    """Put a placeholder for the toolkit's folder in a path or flag.
+
+    An isolated build installs the toolkit in a new folder each time, and should still hit.
+    """
+    if toolkit is None or toolkit.root == "/usr":
+        return text
+    for flag in ("", "-I", "-L"):
+        if text.startswith(prefix := f"{flag}{toolkit.root}/"):
+            return flag + _TOOLKIT_PLACEHOLDER + text[len(prefix) :]
+    return text
+
+
+def with_toolkit_root(text: str, toolkit: Toolkit | None) -> str:
+    """Undo `without_toolkit_root`."""
+    return text.replace(_TOOLKIT_PLACEHOLDER, f"{toolkit.root}/") if toolkit else text
