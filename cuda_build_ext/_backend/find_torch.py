@@ -74,7 +74,7 @@ def _choose() -> tuple[Path | None, BuildError | None]:
             fix=f"add {_EXPLICIT} to the command, or --no-build-isolation",
         )
     return None, BuildError(
-        f"this build needs torch, and {destination.python} ({destination.how}) has none",
+        f"this build needs torch, and {destination} has none",
         fix=f"{destination.python} -m pip install torch, then try again; or add {_EXPLICIT}",
     )
 

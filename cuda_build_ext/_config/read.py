@@ -17,7 +17,8 @@ from .tables import TypedNumber, key_names, unknown_key
 if TYPE_CHECKING:
     from .declared import DeclaredExtension
 
-_PLACE = "pyproject.toml: tool.cuda-build-ext"
+_TOOL = "cuda-build-ext"
+_PLACE = f"pyproject.toml: tool.{_TOOL}"
 _LISTED = "extensions"
 
 
@@ -97,11 +98,10 @@ def _project_table(project: str) -> Mapping[str, Any]:
         raise SettingError(f"{path} is not UTF-8 text", fix="save it as UTF-8") from None
     except (OSError, ValueError, RecursionError) as error:
         raise SettingError(f"{path} can't be read: {error}") from None
-    tools = document.get("tool")
-    for name, table in tools.items() if isinstance(tools, dict) else ():
-        if name.lower().replace("_", "-") == "cuda-build-ext":
-            if name != "cuda-build-ext":
-                raise unknown_key(f"pyproject.toml: tool.{name}", name, ["cuda-build-ext"])
-            if not isinstance(table, dict):
-                raise SettingError(f"{_PLACE} must be a table")
-    return tools.get("cuda-build-ext", {}) if isinstance(tools, dict) else {}
+    tools = document["tool"] if isinstance(document.get("tool"), dict) else {}
+    for name in tools:
+        if name != _TOOL and name.lower().replace("_", "-") == _TOOL:
+            raise unknown_key(f"pyproject.toml: tool.{name}", name, [_TOOL])
+    if not isinstance(table := tools.get(_TOOL, {}), dict):
+        raise SettingError(f"{_PLACE} must be a table")
+    return table

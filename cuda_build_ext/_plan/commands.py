@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from .._config.environment import Environment
 from .._console.reporter import Reporter
@@ -30,11 +30,11 @@ class Choices:
     """The toolkit, compilers and targets that were picked for one extension."""
 
     cxx: Compiler
-    cc: Compiler | None = None  # for the C sources of an extension that doesn't use the framework
-    toolkit: Toolkit | None = None
-    host: Compiler | None = None
-    targets: Mapping[str, Targets] = field(default_factory=dict)  # by CUDA source
-    versioned_libraries: Mapping[str, str] = field(default_factory=dict)
+    cc: Compiler | None  # for the C sources of an extension that doesn't use the framework
+    toolkit: Toolkit | None
+    host: Compiler | None
+    targets: Mapping[str, Targets]  # by CUDA source
+    versioned_libraries: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -193,9 +193,7 @@ class Planner:
         if device_link is not None:
             libraries.append("cudadevrt")
         trailing = [*(f"-l{name}" for name in libraries), *spec.link_flags]
-        versioned = {
-            f"-l{name}": f"-l:{file}" for name, file in choices.versioned_libraries.items()
-        }
+        versioned = {f"-l{name}": f"-l:{so}" for name, so in choices.versioned_libraries.items()}
         is_c = all(source.endswith(".c") for source in spec.sources)
         linker = choices.cc if choices.cc and is_c else choices.cxx
         return LinkCommand(
@@ -223,10 +221,8 @@ class Planner:
         ):
             own += parse_nvcc_args([] if "-dlto" in (flags or ()) else ["-dlto"])
         lists = dict.fromkeys(chosen.flags for chosen in self.choices.targets.values())
-        targets = to_arguments(
-            dict.fromkeys(option for flags in lists for option in parse_nvcc_args(flags))
-        )
-        linking = self._nvcc_flags(["-dlink", *self._library_flags()], own, targets)
+        merged = dict.fromkeys(option for flags in lists for option in parse_nvcc_args(flags))
+        linking = self._nvcc_flags(["-dlink", *self._library_flags()], own, to_arguments(merged))
         # A device link makes machine code from what was compiled to LTO's intermediate form.
         return tuple(
             re.sub(r"\blto_(?=\d)", "sm_", flag) if "code=" in flag else flag for flag in linking

@@ -39,6 +39,13 @@ def with_standard(flags: Iterable[str], framework: Framework, reporter: Reporter
     return result
 
 
+def macro_flag(macro: tuple[object, ...]) -> str:
+    """Spell a setuptools macro: `(name, value)`, `(name, None)`, or `(name,)` to undefine."""
+    if len(macro) == 1:
+        return f"-U{macro[0]}"
+    return f"-D{macro[0]}" if macro[1] is None else f"-D{macro[0]}={macro[1]}"
+
+
 def defined_macros(flags: Iterable[str]) -> dict[str, str]:
     """The value that `-D` last gives to each macro. Empty for one that is only defined."""
     defines = (option.value for option in parse_gcc_args(flags) if option.name == "-D")

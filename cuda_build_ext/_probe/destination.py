@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import os
 import re
 import sys
 import sysconfig
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -37,6 +37,9 @@ class Destination:
 
     python: str
     how: str
+
+    def __str__(self) -> str:
+        return f"{self.python} ({self.how})"
 
 
 def named_destination(path: str, environment: Environment) -> Destination:
@@ -75,9 +78,7 @@ def _destination_of(installer: psutil.Process) -> Destination | None:
             chosen = argv[0]
     elif not any(argument.startswith(_UV_ELSEWHERE) for argument in argv):
         arguments = [part for argument in argv for part in argument.split("=", 1)]
-        named = [
-            value for flag, value in itertools.pairwise(arguments) if flag in ("-p", "--python")
-        ]
+        named = [value for flag, value in pairwise(arguments) if flag in ("-p", "--python")]
         chosen = named[-1] if named else variables.get("UV_PYTHON")
         if chosen is None and "pip" in argv and "UV_SYSTEM_PYTHON" not in variables:
             chosen = variables.get("VIRTUAL_ENV")
@@ -96,14 +97,11 @@ def torch_of(destination: Destination, environment: Environment) -> Path | None:
     # In the root folder, no project's own `torch` folder can be found by accident.
     result = run_capture([destination.python, "-c", _QUERY], Environment(variables), folder=os.sep)
     if not result.ok or not result.last_line.startswith("["):
-        raise BuildError(
-            f"{destination.python} ({destination.how}) can't be run: {result.last_line}"
-        )
+        raise BuildError(f"{destination} can't be run: {result.last_line}")
     origin, abi = json.loads(result.last_line)
-    if origin and abi != sysconfig.get_config_var("SOABI"):
+    if origin and abi != (ours := sysconfig.get_config_var("SOABI")):
         raise BuildError(
-            f"{destination.python} ({destination.how}) is {abi}, and this build is for "
-            f"{sysconfig.get_config_var('SOABI')}",
+            f"{destination} is {abi}, and this build is for {ours}",
             fix="run the installer with that Python",
         )
     return Path(origin).parent if origin else None

@@ -67,7 +67,7 @@ class Elf:
             raise _damaged("it doesn't start as one")
         header = self._read(0, 64)
         bits, order = 32 * header[4], "little" if header[5] == 1 else "big"
-        number = int.from_bytes(header[18:20], "little" if order == "little" else "big")
+        (number,) = struct.unpack_from("<H" if order == "little" else ">H", header, 18)
         self.machine = _MACHINES.get(number, f"type {number}")
         if (bits, order) != (64, "little"):
             raise BuildError(f"it is for {bits}-bit {order}-endian {self.machine} processors")

@@ -37,8 +37,6 @@ def _without_traceback() -> Iterator[None]:
     """Turn a `BuildError` from this block into an `ExtensionError`."""
     try:
         yield
-    except ExtensionError:
-        raise
     except BuildError as error:
         plain = ExtensionError(error.summary, *error.details, fix=error.fix)
         plain.log = error.log

@@ -11,6 +11,7 @@ from typing import Any
 from setuptools import Extension
 
 from .._model.gcc_args import parse_gcc_args
+from .._plan.flags import macro_flag
 
 _HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".ipp", ".tpp")
 _NOT_THE_PROJECTS = ("build", "dist", "site-packages", "node_modules")
@@ -66,7 +67,5 @@ def all_flags(extension: Extension) -> list[str]:
     """List the extension's macros as flags, and its flags for every compiler."""
     given: Any = extension.extra_compile_args or []
     groups = given.values() if isinstance(given, Mapping) else [given]
-    macros = (
-        f"-D{name}" + f"={value}" * (value is not None) for name, value in extension.define_macros
-    )
+    macros = map(macro_flag, extension.define_macros)
     return [*macros, *(str(flag) for group in groups for flag in group or ())]

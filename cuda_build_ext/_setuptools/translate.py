@@ -16,7 +16,7 @@ from .._config.tables import unknown_key
 from .._context import BuildContext
 from .._model.errors import SettingError
 from .._model.spec import ExtensionSpec, rpath_flags, uses_cuda
-from .._plan.flags import defined_macros
+from .._plan.flags import defined_macros, macro_flag
 from .extension import TorchExtension
 
 _FLAG_GROUPS = ("cxx", "nvcc", "nvcc_dlink", "sycl")
@@ -52,7 +52,7 @@ def to_spec(extension: Extension, recorder: Recorder, context: BuildContext) -> 
         """The extension's values, and then those that were set on the command itself."""
         return (*(arguments.get(name) or ()), *getattr(compiler, name))
 
-    macros = tuple(map(_macro_flag, merged("macros", compiling)))
+    macros = tuple(map(macro_flag, merged("macros", compiling)))
     include_dirs = _strings(merged("include_dirs", compiling))
     guessed = () if isinstance(extension, TorchExtension) else _torchs_guess_at_the_toolkit()
     return ExtensionSpec(
@@ -102,12 +102,6 @@ def flag_groups(extension: Extension, context: BuildContext) -> dict[str, tuple[
 
 def _strings(values: Iterable[object]) -> tuple[str, ...]:
     return tuple(map(str, values))
-
-
-def _macro_flag(macro: tuple[object, ...]) -> str:
-    if len(macro) == 1:
-        return f"-U{macro[0]}"
-    return f"-D{macro[0]}" if macro[1] is None else f"-D{macro[0]}={macro[1]}"
 
 
 def _flags_of(command: Sequence[str]) -> list[str]:

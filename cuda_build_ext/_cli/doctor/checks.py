@@ -144,13 +144,11 @@ class Checks:
                 "size": size,
                 "limit": settings.cache_size,
             }
-            if not (
-                store.prepare_folder(store.folder / "logs") and os.access(store.folder, os.W_OK)
-            ):
+            is_made = store.prepare_folder(store.folder / "logs")
+            if not (is_made and os.access(store.folder, os.W_OK)):
                 fix = "export CUDA_BUILD_EXT_CACHE_DIR=$(mktemp -d)"
-                context.reporter.concern(
-                    BuildError(f"the cache {store.top} can't be written", fix=fix), strict=False
-                )
+                problem = BuildError(f"the cache {store.top} can't be written", fix=fix)
+                context.reporter.concern(problem, strict=False)
 
     def _launcher(self, context: BuildContext) -> None:
         """Check that the launcher works, if one is set."""

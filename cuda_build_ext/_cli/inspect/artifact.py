@@ -131,13 +131,12 @@ def _libraries_under(folder: Path) -> Iterator[Path]:
 def _find_spec(name: str) -> ModuleSpec | None:
     """Find a module without importing its parents, as `importlib.util.find_spec` would."""
     spec = None
-    parts = name.split(".")
-    for depth in range(1, len(parts) + 1):
+    for wanted in name.split("."):
         if spec is not None and spec.submodule_search_locations is None:
             return None
         folders = spec and list(spec.submodule_search_locations or ())
-        # By its last part alone, as a namespace package looks for its imported parent.
-        wanted = parts[depth - 1]
+        # A finder gets only the last part of the name. Given a dotted name, a namespace package
+        # would look for its parent in `sys.modules`.
         finders = [importlib.machinery.PathFinder] if spec else sys.meta_path
         spec = next(filter(None, (finder.find_spec(wanted, folders) for finder in finders)), None)
         if spec is None:
