@@ -46,7 +46,6 @@ class ExtensionSpec:
     link_flags: tuple[str, ...] = ()
     depends: tuple[str, ...] = ()  # further files whose change means a rebuild
     uses_framework: bool = True
-    uses_cuda_runtime: bool = False
     optional: bool = False
 
     @property
@@ -55,7 +54,7 @@ class ExtensionSpec:
 
     @property
     def needs_toolkit(self) -> bool:
-        return self.uses_cuda_runtime or uses_cuda(self.sources, self.libraries)
+        return uses_cuda(self.sources, self.libraries)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +14,7 @@ from .._compat.helpers import cuda_home
 from .._config.environment import RUN_VARIABLE
 from .._console.reporter import write_message
 from .._jit.api import load, load_inline
+from .._jit.loaded import make_importable
 from .._model.build_isolation import PIP_BUILD_FOLDER
 from .._model.errors import BuildError
 from .._model.spec import uses_cuda
@@ -63,16 +63,10 @@ def _importable(loader: Callable[..., Any]) -> Callable[..., Any]:
     def load_and_register(*args: Any, **kwargs: Any) -> Any:
         loaded = loader(*args, **kwargs)
         if isinstance(loaded, ModuleType):
-            earlier = sys.modules.get(loaded.__name__)
-            if earlier is None or earlier in _registered:
-                sys.modules[loaded.__name__] = loaded
-                _registered.append(loaded)
+            make_importable(loaded)
         return loaded
 
     return load_and_register
-
-
-_registered: list[ModuleType] = []
 
 
 def install(module: Any) -> None:
