@@ -64,7 +64,7 @@ def build(request: BuildRequest, context: BuildContext) -> BuildSummary:
             if not spec.optional:
                 raise
             skipped[spec.name] = error
-    plan = BuildPlan(request.root, tuple(extensions), context.framework)
+    plan = BuildPlan(request.root, tuple(extensions), context.framework, request.force)
     if context.settings.compile_commands:  # first, so that it is there when a compile fails
         database = Path(request.root, "compile_commands.json")
         database.write_text(json.dumps(compile_commands(plan), indent=1) + "\n")

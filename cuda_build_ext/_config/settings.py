@@ -30,6 +30,9 @@ class Settings:
     cache_size: int = key(5 * 1024**3, SIZE, "The most that the cache may hold.")
     trust_cache: bool = key(False, SWITCH, "JIT: load from a cache that other users can write to.")
     fast: bool = key(True, SWITCH, "Use the fast compile path.")
+    fast_unchecked: bool = key(
+        False, SWITCH, "Tree-shake the headers of a torch release that has not been checked."
+    )
     verify: bool = key(False, SWITCH, "Compile both ways and compare the machine code.")
     launcher: str | None = key(
         None, TEXT, "`sccache`, `ccache` or another program to run compilers through, or `off`."

@@ -73,3 +73,4 @@ class BuildPlan:
     root: str
     extensions: tuple[ExtensionPlan, ...]
     framework: Framework | None
+    force: bool = False  # compile and link even what the cache has

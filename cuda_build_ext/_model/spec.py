@@ -6,11 +6,11 @@ import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-CUDA_SUFFIXES = (".cu", ".cuh")
+CUDA_SUFFIXES = (".cu", ".cuh", ".cu.cc")  # the last is TensorFlow's
 
 
 def is_cuda_source(source: str | os.PathLike[str]) -> bool:
-    return os.fspath(source).endswith(CUDA_SUFFIXES)
+    return os.fspath(source).lower().endswith(CUDA_SUFFIXES)
 
 
 def uses_cuda(sources: Iterable[str | os.PathLike[str]], libraries: Collection[str] = ()) -> bool:
@@ -31,6 +31,8 @@ class ExtensionSpec:
     output: str
     sources: tuple[str, ...]
     include_dirs: tuple[str, ...] = ()
+    system_include_dirs: tuple[str, ...] = ()  # by -isystem, after all others
+    system_includes: bool = False  # the framework's and the toolkit's come by -isystem too
     macros: tuple[str, ...] = ()  # -D and -U flags, which reach every compiler unchanged
     base_flags: tuple[str, ...] = ()  # before all others, for C and C++ sources
     cxx_flags: tuple[str, ...] = ()
@@ -45,6 +47,7 @@ class ExtensionSpec:
     libraries: tuple[str, ...] = ()
     link_flags: tuple[str, ...] = ()
     depends: tuple[str, ...] = ()  # further files whose change means a rebuild
+    language: str | None = None  # "c++" links with the C++ driver, even if all sources are C
     uses_framework: bool = True
     optional: bool = False
 
@@ -64,3 +67,4 @@ class BuildRequest:
     root: str  # absolute; compilers run here
     specs: tuple[ExtensionSpec, ...]
     jobs: int | None = None
+    force: bool = False  # compile and link even what the cache has

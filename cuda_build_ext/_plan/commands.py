@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from .._select.compiler import user_nvcc_options
 from .._select.targets import TARGET_OPTIONS, Targets
 from .flags import local_flags, local_path, with_standard
 
-# Naming these with -I would break the compiler's own #include_next.
+# Naming these would break the compiler's own #include_next.
 _DEFAULT_INCLUDE_DIRS = ("/usr/include",)
 # GCC and nvcc each pass all options on in one string, even those from a response file, and Linux
 # limits such a string to 128 KiB.
@@ -154,25 +155,28 @@ class Planner:
         return (*self.spec.late_macros, *(self.framework.defines if self.framework else ()))
 
     def _include_flags(self) -> list[str]:
-        """Return the `-I` flags, and `-isystem` for the toolkit's further libraries."""
-        framework, system = self.framework, []
-        folders = [*self.spec.include_dirs, *(framework.include_dirs if framework else ())]
+        """Return the `-I` flags, and then the `-isystem` flags."""
+        spec, framework = self.spec, self.framework
+        installed = list(framework.include_dirs if framework else ())
+        system: list[str] = []
         if toolkit := self.choices.toolkit:
-            folders += [
-                folder for folder in toolkit.include_dirs if folder not in _DEFAULT_INCLUDE_DIRS
-            ]
-            folders += self._from_variables("include")
+            installed += [*toolkit.include_dirs, *self._from_variables("include")]
             more = toolkit.system_include_dirs + (framework.cuda_include_dirs if framework else ())
             system = [folder for folder in more if folder not in toolkit.include_dirs]
-        flags = [f"-I{folder}" for folder in self._local(folders)]
-        return flags + [flag for folder in self._local(system) for flag in ("-isystem", folder)]
+        if spec.system_includes:
+            # nvcc names its own folder with -I. GCC ignores that once -isystem names it too.
+            installed, system = [], [*installed, *system]
+        plain = self._local([*spec.include_dirs, *_without_default(installed)])
+        late = self._local(_without_default([*system, *spec.system_include_dirs]))
+        flags = [f"-I{folder}" for folder in plain]
+        return flags + [flag for folder in late for flag in ("-isystem", folder)]
 
     def _from_variables(self, *subfolders: str) -> list[str]:
         """Return the folders that `CUDNN_HOME` and `CUDA_INC_PATH` add, as with torch's builder."""
         cudnn = self.environment.get("CUDNN_HOME") or self.environment.get("CUDNN_PATH")
         extra = self.environment.get("CUDA_INC_PATH") if "include" in subfolders else None
         folders = [extra, *(f"{cudnn}/{name}" for name in subfolders if cudnn)]
-        return [folder for folder in folders if folder and folder not in _DEFAULT_INCLUDE_DIRS]
+        return list(filter(None, folders))
 
     def _library_flags(self) -> list[str]:
         """Return the `-L` flags."""
@@ -194,7 +198,7 @@ class Planner:
             libraries.append("cudadevrt")
         trailing = [*(f"-l{name}" for name in libraries), *spec.link_flags]
         versioned = {f"-l{name}": f"-l:{so}" for name, so in choices.versioned_libraries.items()}
-        is_c = all(source.endswith(".c") for source in spec.sources)
+        is_c = spec.language != "c++" and all(source.endswith(".c") for source in spec.sources)
         linker = choices.cc if choices.cc and is_c else choices.cxx
         return LinkCommand(
             linker,
@@ -227,6 +231,10 @@ class Planner:
         return tuple(
             re.sub(r"\blto_(?=\d)", "sm_", flag) if "code=" in flag else flag for flag in linking
         )
+
+
+def _without_default(folders: Iterable[str]) -> list[str]:
+    return [folder for folder in folders if os.path.normpath(folder) not in _DEFAULT_INCLUDE_DIRS]
 
 
 def _is_mangled_macro(flag: str) -> bool:

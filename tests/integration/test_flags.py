@@ -6,7 +6,10 @@ import re
 import pytest
 from projects import Project, call, function, kernel, targets_in
 
+from cuda_build_ext import _pipeline
 from cuda_build_ext._backend.commands import _split_run_paths
+from cuda_build_ext._context import current_context
+from cuda_build_ext._model.spec import BuildRequest, ExtensionSpec
 from cuda_build_ext._plan.flags import local_flags
 
 
@@ -152,3 +155,39 @@ def test_only_search_paths_and_headers_become_relative():
 def test_a_wheel_drops_an_absolute_rpath_in_any_spelling(spelled):
     kept = ("-shared", "-Xlinker", "-rpath", "-Xlinker", "$ORIGIN", "-L/a")
     assert _split_run_paths((*spelled.split(), *kept)) == (["/a"], kept)
+
+
+@pytest.mark.parametrize("name", ["a.CU", "a.CuH", "a.cu.cc"])
+def test_each_suffix_of_a_cuda_source(name, project, either_way):
+    project.write(name, kernel(host=7))
+    output = project.setup(f"CUDAExtension('ext', [{name!r}])").build(**either_way)
+    assert (project.value(), targets_in(project.library())) == (7, {"sm_80"})
+    assert "fast path" not in output
+
+
+def build_spec(project, **fields):
+    spec = ExtensionSpec("ext", "ext.so", base_flags=("-fPIC",), **fields)
+    _pipeline.build(BuildRequest(str(project.root), (spec,)), current_context({"archs": "8.0"}))
+
+
+@pytest.mark.parametrize("source", ["a.cpp", "a.cu"])
+def test_system_includes_lose_to_the_projects_flags_and_give_no_warning(source, project):
+    project.write("own/fmt/core.h", "#define OWN 4\n")
+    project.write("late/noisy.h", "inline int noisy() { int unused; return 30; }\n")
+    headers = "#include <cstdlib>\n#include <fmt/core.h>\n#include <noisy.h>\n"
+    project.write(source, headers + function("OWN + noisy()"))
+    build_spec(
+        project,
+        sources=(source,),
+        system_includes=True,
+        system_include_dirs=("late", "/usr/include/"),
+        cxx_flags=("-Iown", "-Wall", "-Werror"),
+        nvcc_flags=("-Iown", "-Werror=all-warnings"),
+    )
+    assert project.value() == 34
+
+
+def test_c_sources_link_with_the_cxx_driver_if_the_language_says_so(project):
+    project.write("a.c", "void* _Znwm(unsigned long);\nint value() { return _Znwm(1) != 0; }\n")
+    build_spec(project, sources=("a.c",), language="c++", uses_framework=False)
+    assert b"libstdc++.so" in project.library().read_bytes()
