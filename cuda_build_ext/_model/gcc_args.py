@@ -22,6 +22,7 @@ class Trait(enum.Flag):
     UNTRACKED = enum.auto()  # it reads or writes files that no depfile lists
     LOCAL = enum.auto()  # another machine would give another result
     DEBUG_INFO = enum.auto()  # the output records the folder that the compiler ran in
+    WERROR = enum.auto()  # it makes errors of warnings that tree shaking can add or lose
     FAST = enum.auto()  # the fast path has been checked with it
 
 
@@ -71,6 +72,8 @@ _TABLE = {
     r"-(?:include|imacros) .*": Trait.PREPROCESSOR | Trait.FORCED_INCLUDE | Trait.FAST,
     r"-[DUA] .*|-fmacro-prefix-map=.*": Trait.PREPROCESSOR | Trait.FAST,
     r"-g(?!0$|no-|record-gcc-switches|encode).*|--debug": Trait.DEBUG_INFO,
+    r"-Werror(?!=(?:format|return-type|implicit-function|date-time)).*": Trait.WERROR,
+    r"--?pedantic-errors": Trait.WERROR,
     r".*=native|-x .*|-Xassembler .*|-fplugin.*|-fsanitize.*list=.*": Trait.LOCAL,
     r"""@.* | .*__(?:DATE|TIME|TIMESTAMP)__.* | -M[MDFTQ]*(?:\ .*)? | --?(?:save-temps|time)(?:=.*)?
       | -(?:-sysroot|isysroot|specs|iprefix|iwithprefix\w*|include-pch)\ .* | --?coverage
@@ -79,12 +82,20 @@ _TABLE = {
       | -f(?:profile|auto-profile|test-coverage|branch-prob|dump|stack-usage|time-trace|modules).*
     """: Trait.UNTRACKED,
     r"""-(?:[BLl]|std|Xlinker|-param)\ .* | -O\w* | -m[\w=.+-]+ | -W.* | -w | -pedantic.* | -pthread
-      | -pipe | -g[012]? | -g(?:no-)?record-gcc-switches | -fexceptions
+      | -pipe | -g[012]? | -g(?:no-)?record-gcc-switches | -fexceptions | -fpermissive
+      | -ffp-contract=.* | -f(?:template|constexpr)-[\w-]+=\d+ | -fmax-errors=\d+
+      | -fabi-version=\d+ | -fopenmp-simd | -rdynamic | -shared | -static-lib(?:gcc|stdc\+\+) | -s
       | -f(?:no-)?(?: PIC | pic | openmp | fast-math | math-errno | wrapv | strict-overflow
           | strict-aliasing | visibility.* | stack-protector.* | stack-clash-protection
           | cf-protection.* | diagnostics-.* | message-length=.* | omit-frame-pointer | plt
           | function-sections | data-sections | unroll-loops | tree-vectorize | merge-constants
-          | semantic-interposition | asynchronous-unwind-tables | (?:debug|file)-prefix-map=.*)
+          | semantic-interposition | asynchronous-unwind-tables | (?:debug|file)-prefix-map=.*
+          | PIE | pie | rtti | common | finite-math-only | unsafe-math-optimizations | trapping-math
+          | signed-zeros | associative-math | reciprocal-math | rounding-math | signed-char
+          | unsigned-char | inline | inline-functions | builtin.* | gnu-unique | threadsafe-statics
+          | sized-deallocation | aligned-new | char8_t | ms-extensions | delete-null-pointer-checks
+          | unroll-all-loops | unwind-tables | var-tracking.* | lax-vector-conversions | coroutines
+          | concepts | tree-loop-vectorize | tree-slp-vectorize | align-\w+(?:=\d+)?)
     """: Trait.FAST,
 }
 
