@@ -23,6 +23,7 @@ class StepResult:
     output: str = ""
     commands: list[Sequence[str]] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # for verbose output
+    notices: list[str] = field(default_factory=list)  # for every user
     follow_up: CompileSteps | None = None  # further steps, which this one has worked out
     retry_without_fast_path: bool = False  # the fast path may be at fault, and not the source
     launcher_failed: bool = False
