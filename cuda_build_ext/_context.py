@@ -10,7 +10,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
-from ._cache.store import FORMAT
+from ._cache import permissions
+from ._cache.store import FORMAT, Store
 from ._config.environment import RUN_VARIABLE, Environment
 from ._config.read import read_environment, read_settings
 from ._config.settings import Settings
@@ -77,9 +78,18 @@ class BuildContext:
 
     @cached_property
     def compiler_chooser(self) -> CompilerChooser:
-        describe = cache(partial(compilers.describe, self.environment))
+        describe = cache(partial(compilers.describe, self.environment, self._script_folders))
         installed = partial(compilers.installed, self.environment)
         return CompilerChooser(self.environment, describe, installed, self.reporter)
+
+    def _script_folders(self) -> Iterator[str]:
+        """Yield folders for scripts that the build runs: a lasting one first, if it is safe."""
+        top = self.settings.cache_dir
+        if self.settings.cache and top and permissions.unsafe_reason(top) is None:
+            store = Store(top)
+            if store.prepare_folder(store.folder / "wrappers"):
+                yield str(store.folder / "wrappers")
+        yield permissions.private_folder()
 
     @property
     def target_chooser(self) -> TargetChooser:

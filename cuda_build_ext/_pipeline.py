@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from ._context import BuildContext
@@ -49,8 +50,19 @@ def plan_extension(spec: ExtensionSpec, root: str, context: BuildContext) -> Ext
             raise BuildError(
                 f"{spec.name}: the source {source} does not exist", f"looked in: {root}"
             )
-    choices = choose(spec, context)
+    choices = replace(choose(spec, context), library_files=_library_files(spec, root))
     return Planner(root, spec, choices, framework, context.environment, context.reporter).plan()
+
+
+def _library_files(spec: ExtensionSpec, root: str) -> dict[str, str]:
+    """Find the libraries that are named with a folder: `sub/x` is sub/libx.so, or else .a."""
+    files = {}
+    for library in filter(os.path.dirname, spec.libraries):
+        folder, name = os.path.split(library)
+        for suffix in (".a", ".so"):
+            if os.path.exists(os.path.join(root, folder, f"lib{name}{suffix}")):
+                files[library] = os.path.join(folder, f"lib{name}{suffix}")
+    return files
 
 
 def build(request: BuildRequest, context: BuildContext) -> BuildSummary:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .._config.environment import Environment
 from .._console.reporter import Reporter
@@ -36,6 +36,7 @@ class Choices:
     host: Compiler | None
     targets: Mapping[str, Targets]  # by CUDA source
     versioned_libraries: Mapping[str, str]
+    library_files: Mapping[str, str] = field(default_factory=dict)  # of those named with a folder
 
 
 @dataclass(frozen=True)
@@ -196,13 +197,19 @@ class Planner:
         device_link = self._device_link_flags()
         if device_link is not None:
             libraries.append("cudadevrt")
-        trailing = [*(f"-l{name}" for name in libraries), *spec.link_flags]
+        trailing = [*filter(None, map(self._library_argument, libraries)), *spec.link_flags]
         versioned = {f"-l{name}": f"-l:{so}" for name, so in choices.versioned_libraries.items()}
         is_c = spec.language != "c++" and all(source.endswith(".c") for source in spec.sources)
         linker = choices.cc if choices.cc and is_c else choices.cxx
+        # Flags such as -fopenmp and -fsanitize also choose libraries, so the link needs them too.
+        user_flags = self.environment.words("CXXFLAGS") if linker is choices.cxx else ()
         return LinkCommand(
             linker,
-            leading_flags=(*linker.flags, *spec.base_link_flags),
+            leading_flags=(
+                *linker.flags,
+                *spec.base_link_flags,
+                *local_flags(user_flags, self.root),
+            ),
             trailing_flags=(
                 *self._local(spec.extra_objects),
                 *self._library_flags(),
@@ -210,6 +217,15 @@ class Planner:
             ),
             device_link_flags=device_link,
         )
+
+    def _library_argument(self, name: str) -> str | None:
+        """Name a library to the linker. As in setuptools, a missing `folder/name` is left out."""
+        if not os.path.dirname(name):
+            return f"-l{name}"
+        if file := self.choices.library_files.get(name):
+            return local_path(file, self.root)
+        self.reporter.warn(f"{self.spec.name}: skipping the library {name}, which has no file")
+        return None
 
     def _device_link_flags(self) -> tuple[str, ...] | None:
         """Return nvcc's flags for linking relocatable device code, or None if there is none."""

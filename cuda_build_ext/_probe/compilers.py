@@ -5,13 +5,15 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from .._config.environment import Environment
+from .._model.compiler_command import split_command
 from .._model.release import Release
 from .._model.toolchain import Compiler, Toolkit, Unusable
 from .locations import find_programs, is_compiler_cache, search_path
 from .process import run_capture
+from .wrappers import wrapper_script
 
 _VERSION_MACROS = {
     "clang": ("__clang_major__", "__clang_minor__"),
@@ -21,22 +23,35 @@ _IMITATORS = ("__INTEL_COMPILER", "__INTEL_LLVM_COMPILER", "__NVCOMPILER")
 
 
 def describe(
-    environment: Environment, command: Sequence[str], origin: str, language: str
+    environment: Environment,
+    script_folders: Callable[[], Iterable[str]],
+    command: Sequence[str],
+    origin: str,
+    language: str,
 ) -> Compiler | Unusable:
-    """Run a compiler to find out what it is. `command` is a value such as `CXX`, once split."""
+    """Run a compiler to find out what it is. `command` is a value such as `CXX`, once split.
+
+    A compiler that has a wrapper is run through a script in one of `script_folders`.
+    """
     shown = " ".join(command)
-    arguments = list(command)
-    while len(arguments) > 1 and is_compiler_cache(arguments[0]):
-        del arguments[0]
-    name = arguments[0]
-    if os.sep in name and os.path.isdir(name):  # -ccbin may name the compiler's folder
-        name = os.path.join(name, "g++")
-    found = find_programs(name, environment)
-    if not found and is_compiler_cache(name):
-        found = find_programs(os.path.basename(name), environment)
+    wrapper, name, flags = split_command(command)
+    wrapper = tuple(word for word in wrapper if not is_compiler_cache(word))
+    if wrapper and "=" in wrapper[0]:  # an assignment, which a Makefile's shell would take
+        wrapper = ("env", *wrapper)
+    is_wrapped = list(map(os.path.basename, wrapper)) not in ([], ["env"])
+    found = _find(wrapper[0] if is_wrapped else name, environment)
     if not found:
         return Unusable(shown, origin, "there is no such program")
-    argv = [found[0], *arguments[1:]]
+    path: str | None = found[0]
+    started = []
+    if is_wrapped:
+        # Compilers run in other folders too, so a relative path would be lost.
+        words = [found[0], *map(_absolute_if_file, (*wrapper[1:], name))]
+        started = [file for word in words for file in _files_named(word, environment)]
+        path = wrapper_script(words, script_folders())
+    if path is None:
+        return Unusable(shown, origin, "there is no folder for a script that starts it")
+    argv = [path, *flags]
     result = run_capture([*argv, "-E", "-dM", "-v", "-x", language, os.devnull], environment)
     if not result.ok:
         return Unusable(shown, origin, f"it can't compile {language.upper()}: {result.last_line}")
@@ -46,15 +61,34 @@ def describe(
         return Unusable(shown, origin, "it is neither GCC nor Clang")
     major, minor = (int(macros.get(name, 0)) for name in _VERSION_MACROS[family])
     return Compiler(
-        path=found[0],
+        path=path,
         family="other" if any(name in macros for name in _IMITATORS) else family,
         release=Release(major, minor),
         origin=origin,
-        flags=tuple(arguments[1:]),
+        flags=flags,
         include_dirs=_include_dirs(result.text),
         library_dirs=_library_dirs(result.text),
-        programs=_executables(argv, result.text, environment),
+        programs=(*_executables(argv, result.text, environment), *map(os.path.realpath, started)),
     )
+
+
+def _find(name: str, environment: Environment) -> list[str]:
+    """List the executables that a name may mean, passing over links to a compiler cache."""
+    if os.sep in name and os.path.isdir(name):  # -ccbin may name the compiler's folder
+        name = os.path.join(name, "g++")
+    found = find_programs(name, environment)
+    if not found and is_compiler_cache(name):
+        return find_programs(os.path.basename(name), environment)
+    return found
+
+
+def _absolute_if_file(word: str) -> str:
+    return os.path.abspath(word) if os.path.isfile(word) else word
+
+
+def _files_named(word: str, environment: Environment) -> list[str]:
+    """The file or the program that a word of a wrapper's command stands for, if any."""
+    return [word] if os.path.isfile(word) else find_programs(word, environment)[:1]
 
 
 def installed(environment: Environment, toolkit: Toolkit | None) -> Iterator[str]:
