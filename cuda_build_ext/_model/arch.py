@@ -8,10 +8,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from .errors import SettingError
+from .release import Release
 
 MAX_LIST_LENGTH = 10_000
 KEYWORDS = ("native", "all", "all-major")
 _TEGRA = {(3, 2), (5, 3), (6, 2), (7, 2), (8, 7), (8, 8), (10, 1), (11, 0)}
+THOR = {(10, 1), (11, 0)}  # one chip, which CUDA 13 renamed
+_ORIN, _ORIN_UNIFIED_SINCE = (8, 7), Release(13, 2)
 _FAMILIES = {
     "kepler+tesla": "3.7",
     "kepler": "3.5+PTX",
@@ -110,15 +113,17 @@ def canonical(archs: Iterable[Arch]) -> tuple[Arch, ...]:
     return tuple(sorted(arch.with_ptx(ptx) for arch, ptx in merged.items()))
 
 
-def can_run(built: Arch, gpu: Arch) -> bool:
-    """Whether code for this target runs on that GPU."""
-    if built.capability == gpu.capability:
+def can_run(built: Arch, gpu: Arch, cuda: Release | None = None) -> bool:
+    """Whether code for this target runs on that GPU, under that release of CUDA if it is known."""
+    if built.capability == gpu.capability or {built.capability, gpu.capability} == THOR:
         return True
     if built.suffix == "a" or built.capability > gpu.capability:
         return False
     if built.ptx and not built.suffix:
         return True
-    return built.major == gpu.major and not (built.is_tegra or gpu.is_tegra)
+    # A Tegra chip runs only its own machine code, but for Orin under a recent CUDA.
+    is_unified = gpu.capability == _ORIN and cuda is not None and cuda >= _ORIN_UNIFIED_SINCE
+    return built.major == gpu.major and not built.is_tegra and (is_unified or not gpu.is_tegra)
 
 
 def format_list(archs: Iterable[Arch]) -> str:

@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 from .._model.errors import BuildError
 
-SHT_SYMTAB, SHT_DYNAMIC, SHT_NOBITS, SHT_DYNSYM, SHT_SYMTAB_SHNDX = 2, 6, 8, 11, 18
+SHT_SYMTAB, SHT_RELA, SHT_DYNAMIC, SHT_NOBITS, SHT_DYNSYM, SHT_SYMTAB_SHNDX = 2, 4, 6, 8, 11, 18
 SHT_GNU_VERDEF, SHT_GNU_VERNEED = 0x6FFFFFFD, 0x6FFFFFFE
 STB_GLOBAL, STB_WEAK, STB_GNU_UNIQUE = 1, 2, 10
 DT_NEEDED, DT_RPATH, DT_RUNPATH = 1, 15, 29
 _SHN_XINDEX = 0xFFFF  # an index that needs over 16 bits, and so is stored elsewhere
 _MACHINES = {3: "386", 21: "ppc64", 22: "s390", 40: "arm", 62: "x86_64", 183: "aarch64"}
-_SECTION = struct.Struct("<IIQ8xQQII16x")
+_SECTION = struct.Struct("<IIQQQQII16x")
 _SYMBOL = struct.Struct("<IBxHQQ")
 
 
@@ -30,6 +30,7 @@ class Section(NamedTuple):
     name: str
     type: int
     flags: int
+    address: int  # in memory
     offset: int  # in the file
     size: int
     link: int
@@ -48,7 +49,7 @@ class Symbol(NamedTuple):
     offset: int  # of this entry in the file
 
 
-_EMPTY = Section("", 0, 0, 0, 0, 0, 0)
+_EMPTY = Section("", 0, 0, 0, 0, 0, 0, 0)
 
 
 def _damaged(why: str) -> BuildError:
@@ -84,6 +85,10 @@ class Elf:
         """The first section of this type, or an empty one."""
         return next((section for section in self.sections if section.type == kind), _EMPTY)
 
+    def section_named(self, name: str) -> Section:
+        """The first section of this name, or an empty one."""
+        return next((section for section in self.sections if section.name == name), _EMPTY)
+
     def data(self, section: Section) -> bytes:
         """A section's contents. Empty for one that takes no room in the file."""
         return b"" if section.type == SHT_NOBITS else self._read(section.offset, section.size)
@@ -104,6 +109,11 @@ class Elf:
         table = self.section(SHT_DYNSYM)
         rows = self._rows(table, "<I2xH16x")
         return set(self._strings(table.link, [name for name, index in rows if index]))
+
+    def addends(self) -> dict[int, int]:
+        """Each relocation's addend, by its address. For a pointer into this file, its target."""
+        tables = (section for section in self.sections if section.type == SHT_RELA)
+        return {at: addend for table in tables for at, addend in self._rows(table, "<Q8xq")}
 
     def dynamic_strings(self, *tags: int) -> list[str]:
         """The values of the dynamic entries with these tags, such as `DT_NEEDED`."""

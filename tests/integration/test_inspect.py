@@ -141,3 +141,29 @@ def test_bad_input_is_named(foreign, tmp_path):
         output = run([*INSPECT, artifact], ok=False, cwd=tmp_path)
         assert output.startswith("error: ")
         assert why in output
+
+
+def test_orin_runs_amperes_code_from_cuda_13_2(foreign, tmp_path):
+    assert inspect(foreign, **fakes.fake_driver(tmp_path / "new", 87, 13020))["runs"]
+    assert not inspect(foreign, ok=False, **fakes.fake_driver(tmp_path / "old", 87, 13010))["runs"]
+
+
+@pytest.mark.parametrize(
+    ("codes", "other", "targets", "ptx", "runs"),
+    [
+        ("sm_80,compute_80", None, ["8.0"], ["8.0"], True),
+        ("compute_80", None, [], ["8.0"], True),
+        ("sm_80", None, ["8.0"], [], False),
+        ("sm_80,compute_80", "sm_80", ["8.0"], ["8.0"], False),
+    ],
+)
+def test_relocatable_device_code(codes, other, targets, ptx, runs, project, tmp_path):
+    flags = ["-rdc=true", f"-gencode=arch=compute_80,code=[{codes}]"]
+    if other:  # an object that isn't relocatable, and has no PTX
+        source = project.write("b.cu", "__global__ void other(int* out) { *out = 2; }")
+        build = [toolkit().nvcc, "-c", "-Xcompiler=-fPIC", f"-gencode=arch=compute_80,code={other}"]
+        run([*build, source], cwd=project.root)
+    project.cuda(extra_compile_args={"nvcc": flags}, extra_objects=["b.o"] * bool(other)).build()
+    report = inspect(project.library(), ok=runs, **fakes.fake_driver(tmp_path / "driver", 90))
+    (library,) = report["libraries"]
+    assert (library["targets"], library["ptx"], report["runs"]) == (targets, ptx, runs)

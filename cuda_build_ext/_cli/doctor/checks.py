@@ -181,7 +181,7 @@ class Checks:
             targets = context.targets()
             self.facts["targets"] = {"list": format_list(targets.archs), "reason": targets.reason}
             for gpu in context.gpus:
-                if not any(can_run(arch, gpu.arch) for arch in targets.archs):
+                if not any(can_run(arch, gpu.arch, gpu.driver_cuda) for arch in targets.archs):
                     raise BuildError(
                         f"the targets {targets} don't cover {gpu.name} ({gpu.arch})",
                         fix="unset TORCH_CUDA_ARCH_LIST CUDA_BUILD_EXT_ARCHS",

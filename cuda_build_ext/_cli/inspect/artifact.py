@@ -17,7 +17,7 @@ from pathlib import Path
 from ..._model.build_record import RECORD_FILE, BuildRecord
 from ..._model.errors import BuildError
 from ..._probe import elf
-from ..._probe.fatbin import read_images
+from ..._probe.fatbin import device_code
 
 MAX_LIBRARY_SIZE = 4 * 1024**3  # unpacked, in a wheel
 _MAX_TEXT_SIZE = 16 * 1024**2
@@ -36,8 +36,7 @@ class Library:
         strong = (symbol for symbol in file.symbols() if symbol.binding == elf.STB_GLOBAL)
         self.undefined = [symbol.name for symbol in strong if not symbol.section]
         self.versions_needed = file.versions_needed()
-        fatbins = [section for section in file.sections if section.name == ".nv_fatbin"]
-        self.images = read_images(file.data(fatbins[0])) if fatbins else []
+        self.images = device_code(file)
 
 
 @dataclass

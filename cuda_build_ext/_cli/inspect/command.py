@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     artifact = find_artifact(arguments.artifact)
     context = current_context(quiet=True)
     loading = verdict.load_problems(artifact, context.framework, Loader(context.environment))
-    running = verdict.run_problems(artifact, context.gpus)
+    running = verdict.run_problems(artifact, context.gpus, context.framework)
     has_device_code = any(library.images for library in artifact.libraries.values())
     is_unknown = has_device_code and not context.gpus
     report = {

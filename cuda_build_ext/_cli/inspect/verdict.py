@@ -120,13 +120,15 @@ def _symbol_problems(
         yield _explained(f"{name}: undefined symbol: {missing[0]}{more}", REINSTALL)
 
 
-def run_problems(artifact: Artifact, gpus: Sequence[Gpu]) -> list[BuildError]:
+def run_problems(
+    artifact: Artifact, gpus: Sequence[Gpu], torch: Framework | None
+) -> list[BuildError]:
     """Return a problem for each kind of GPU on which some of the kernels can't run."""
     problems: dict[Gpu, BuildError] = {}
     for gpu in dict.fromkeys(gpus):
         for path, library in artifact.libraries.items():
             sources = list(filter(_has_kernels, library.images))
-            faults = [why for images in sources if (why := _fault(images, gpu))]
+            faults = [why for images in sources if (why := _fault(images, gpu, torch))]
             if faults:
                 part = f"{len(faults)} of the {len(sources)} sources of "
                 some = part if len(faults) < len(sources) else ""
@@ -140,9 +142,10 @@ def _has_kernels(images: Sequence[Image]) -> bool:
     return not (machine_code and all(image.is_empty for image in machine_code))
 
 
-def _fault(images: Sequence[Image], gpu: Gpu) -> str | None:
+def _fault(images: Sequence[Image], gpu: Gpu, torch: Framework | None) -> str | None:
     """Say why none of a source's images runs on this GPU, in the words of CUDA's own error."""
-    fitting = [image for image in images if can_run(image.arch, gpu.arch)]
+    cuda = max(filter(None, (gpu.driver_cuda, torch.cuda if torch else None)), default=None)
+    fitting = [image for image in images if can_run(image.arch, gpu.arch, cuda)]
     if not fitting:
         return "no kernel image is available"
     needs = [cuda_of_ptx(image.ptx_version) for image in fitting if image.ptx_version]
