@@ -7,13 +7,13 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
 from ._cache import permissions
 from ._cache.store import FORMAT, Store
 from ._config.environment import RUN_VARIABLE, Environment
-from ._config.read import read_environment, read_settings
+from ._config.read import initial_environment, read_environment, read_settings
 from ._config.settings import Settings
 from ._console.output import reporter_for
 from ._console.reporter import Reporter
@@ -149,9 +149,11 @@ def current_context(
     """Make the context for the project in the current folder and the installed torch.
 
     With `for_a_build`, messages go straight to the terminal of an enclosing `cuda-build-ext run`,
-    because pip would hide them.
+    because pip would hide them, and variables that setup.py has changed can be told apart.
     """
     environment = read_environment()
+    if for_a_build:
+        environment = replace(environment, initial=initial_environment())
     settings = current_settings(environment, options)
     stream = stream_of_run(environment.get(RUN_VARIABLE)) if for_a_build else None
     reporter = reporter_for(verbose=settings.verbose, quiet=quiet and stream is None, stream=stream)

@@ -29,6 +29,8 @@ class Environment:
     """The environment variables as they were when a build started."""
 
     variables: Mapping[str, str]
+    # As the process got them, where a setup.py has run since and may have changed some.
+    initial: Environment | None = None
 
     def get(self, name: str) -> str | None:
         """Return a variable's value. One that is blank counts as not set."""

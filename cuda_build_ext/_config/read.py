@@ -26,6 +26,16 @@ def read_environment() -> Environment:
     return Environment(dict(os.environ))
 
 
+def initial_environment() -> Environment | None:
+    """The variables that this process started with, if the system tells."""
+    import psutil
+
+    try:
+        return Environment(psutil.Process().environ())
+    except (psutil.Error, OSError):
+        return None
+
+
 @contextmanager
 def exported(variables: Mapping[str, str]) -> Iterator[None]:
     """Set variables for torch's builder, which takes its choices in no other way."""

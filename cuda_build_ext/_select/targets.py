@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from .._console.reporter import Reporter
-from .._model.arch import Arch, ArchList, can_run, canonical, format_list, to_gencode
+from .._model.arch import THOR, Arch, ArchList, can_run, canonical, format_list, to_gencode
 from .._model.errors import BuildError, SettingError
 from .._model.nvcc_args import Option, parse_nvcc_args, to_arguments
+from .._model.release import Release
 from .._model.toolchain import Framework, Gpu, Toolkit
 
 TARGET_OPTIONS = ("-gencode", "-arch", "-code")
@@ -17,6 +18,19 @@ _CODE = re.compile(r"\b(sm|compute|lto)_(\d{2,3}[af]?)\b")
 # Targets that older toolkits had, and 10.1, which CUDA 13 renamed. One of these that nvcc lacks
 # is dropped with a warning. Any other that it lacks is an error.
 _FORMER = {*map(Arch.from_number, "20 21 30 32 35 37 50 52 53 60 61 62 70 72 75 101".split())}
+# Targets that came after one with a higher number, with the first release that has each.
+_LATECOMERS = {
+    (8, 8): Release(13, 0),
+    (10, 3): Release(12, 9),
+    (10, 7): Release(13, 4),
+    (11, 0): Release(13, 0),
+}
+_FAMILY_TARGETS_SINCE = Release(12, 9)
+_FUTURE_GPU = Arch(99, 0)
+
+
+class NoTargetLeftError(SettingError):
+    """The toolkit has removed every target of a list."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +62,7 @@ class TargetChooser:
         origin: str = "TORCH_CUDA_ARCH_LIST",
     ) -> Targets:
         """Take the project's flags, or else the user's list, the GPUs, or a default for no GPU."""
-        if targets := self._from_flags(project_options):
+        if targets := self.from_flags(project_options):
             return targets
         if users_list is not None:
             return self.from_list(users_list, origin)
@@ -115,9 +129,21 @@ class TargetChooser:
         nvcc = f"nvcc {self.toolkit.release}"
         choices = f"{nvcc} has: {' '.join(map(str, sorted(self.toolkit.archs)))}"
         name = f"{origin}: {arch.with_ptx(False)}"
-        if plain > known[-1]:
-            fix = f"install a newer CUDA, or use {known[-1]}+PTX, which newer GPUs can run"
-            raise SettingError(f"{name} is newer than {nvcc}", choices, fix=fix)
+        since = _LATECOMERS.get(arch.capability, self.toolkit.release)
+        if (
+            arch.suffix == "f"
+            and arch.major >= 10
+            and (plain in known or since > self.toolkit.release)
+        ):
+            since = max(since, _FAMILY_TARGETS_SINCE)
+        if plain > known[-1] or since > self.toolkit.release:
+            needed = f" ({since} or later)" if since > self.toolkit.release else ""
+            older = max(other for other in known if other <= plain and not other.is_tegra)
+            raise SettingError(
+                f"{name} is newer than {nvcc}: it needs a newer CUDA{needed}",
+                choices,
+                fix=f"install that, or use {older}+PTX, which newer GPUs can run",
+            )
         raise SettingError(f"{name} is no such target", choices, fix="use targets from that list")
 
     def _report_removed(self, removed: Iterable[Arch], origin: str) -> None:
@@ -136,13 +162,31 @@ class TargetChooser:
         """Drop the targets that this nvcc has removed. Raises if none is left."""
         removed = [arch for arch in wanted if self._is_removed(arch, origin)]
         if len(removed) == len(wanted):
-            raise SettingError(
+            raise NoTargetLeftError(
                 f"{origin}: {format_list(removed)} is {self._removal()}, and no target is left",
                 fix="export TORCH_CUDA_ARCH_LIST with newer targets; to build for these GPUs, "
                 "install a torch and a toolkit with an older CUDA",
             )
         self._report_removed(removed, origin)
-        return [arch for arch in wanted if arch not in removed]
+        left = [arch for arch in wanted if arch not in removed]
+        return [*left, *self._moved_ptx(removed, left)]
+
+    def _moved_ptx(self, removed: Iterable[Arch], left: Sequence[Arch]) -> list[Arch]:
+        """The PTX to add, if later GPUs could run only that of a removed target.
+
+        It goes to the oldest target that is left, since most GPUs can run that.
+        """
+        lost = [arch for arch in removed if arch.ptx and not arch.suffix]
+        if not (lost and left):
+            return []
+        oldest = Arch(*min(left, key=lambda arch: (bool(arch.suffix), arch)).capability)
+        later = [gpu for gpu in self._plain_archs() if gpu >= oldest and not gpu.is_tegra]
+        if all(any(can_run(arch, gpu) for arch in left) for gpu in (*later, _FUTURE_GPU)):
+            return []
+        self.reporter.notice(
+            f"moving the PTX of {min(lost).with_ptx(False)} to {oldest}, for later GPUs to run"
+        )
+        return [oldest.with_ptx()]
 
     def _expand(self, keyword: str, origin: str) -> list[Arch]:
         """List the targets that `native`, `all` or `all-major` stands for."""
@@ -160,9 +204,12 @@ class TargetChooser:
     def _native(self) -> list[Arch]:
         """List the visible GPUs' targets, with PTX for the newest."""
         wanted = []
+        thor = [arch for arch in self._plain_archs() if arch.capability in THOR]
         for gpu in self.gpus():
             older = [arch for arch in self._plain_archs() if arch < gpu.arch and not arch.is_tegra]
-            if self._supports(gpu.arch) or not older:
+            if gpu.arch.capability in THOR and thor:
+                wanted += thor
+            elif self._supports(gpu.arch) or not older:
                 wanted.append(gpu.arch)
             else:
                 wanted.append(older[-1].with_ptx())
@@ -182,7 +229,7 @@ class TargetChooser:
         reason = f"no GPU is visible: those of {framework} that nvcc has, and PTX"
         return _targets([*archs, archs[-1].with_ptx()], reason)
 
-    def _from_flags(self, options: Sequence[Option]) -> Targets | None:
+    def from_flags(self, options: Sequence[Option]) -> Targets | None:
         """Keep the project's target flags, less removed targets. None if no flag is left."""
         origin = "the project's flags"
         kept: list[Option] = []
@@ -199,7 +246,11 @@ class TargetChooser:
             else:
                 named = [(kind, Arch.from_number(number)) for kind, number in _CODE.findall(codes)]
                 live = [pair for pair in named if not self._is_removed(pair[1], origin)]
-                removed += [arch for kind, arch in named if (kind, arch) not in live]
+                removed += [
+                    arch.with_ptx(kind == "compute")
+                    for kind, arch in named
+                    if (kind, arch) not in live
+                ]
                 archs += [arch.with_ptx(kind == "compute") for kind, arch in live]
                 bases = [Arch.from_number(number) for _, number in _CODE.findall(virtual)]
                 if live == named and not any(self._is_removed(arch, origin) for arch in bases):
@@ -207,6 +258,9 @@ class TargetChooser:
                 elif live:
                     kept.append(_gencode(min(arch for _, arch in live).number, live))
         self._report_removed(removed, origin)
+        for arch in self._moved_ptx(removed, archs):
+            kept.append(_gencode(arch.number, [("compute", arch)]))
+            archs.append(arch)
         return Targets(canonical(archs), to_arguments(kept), f"from {origin}") if kept else None
 
 
