@@ -88,8 +88,14 @@ class BuildExtension(build_ext):
                 self._context.reporter.warn(str(problem))
         return self._context
 
+    def initialize_options(self) -> None:
+        super().initialize_options()
+        self._ignores_cache: bool | None = None
+
     def finalize_options(self) -> None:
         super().finalize_options()
+        if self._ignores_cache is None:  # a second call would see the value set below
+            self._ignores_cache = bool(self.force)
         # setuptools would skip by mtime. The cache decides by content.
         self.force = True
 
@@ -187,7 +193,9 @@ class BuildExtension(build_ext):
             with self._unless_optional(extension):
                 specs.append(self._describe(extension))
         jobs = None if isinstance(self.parallel, bool) else self.parallel
-        request = BuildRequest(os.getcwd(), tuple(specs), jobs and int(jobs))
+        request = BuildRequest(
+            os.getcwd(), tuple(specs), jobs and int(jobs), bool(self._ignores_cache)
+        )
         summary = pipeline.build(request, self.context)
         self.built.update(summary.built)
         for name, error in summary.failed.items():

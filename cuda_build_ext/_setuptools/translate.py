@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import os
 import sys
 import sysconfig
@@ -14,6 +13,7 @@ from setuptools import Extension
 
 from .._config.tables import unknown_key
 from .._context import BuildContext
+from .._model.compiler_command import split_command
 from .._model.errors import SettingError
 from .._model.spec import ExtensionSpec, rpath_flags, uses_cuda
 from .._plan.flags import defined_macros, macro_flag
@@ -54,7 +54,10 @@ def to_spec(extension: Extension, recorder: Recorder, context: BuildContext) -> 
 
     macros = tuple(map(macro_flag, merged("macros", compiling)))
     include_dirs = _strings(merged("include_dirs", compiling))
-    guessed = () if isinstance(extension, TorchExtension) else _torchs_guess_at_the_toolkit()
+    libraries = _strings(merged("libraries"))
+    # Only an extension that gets our toolkit's folders can do without those of torch's guess.
+    is_replaced = not isinstance(extension, TorchExtension) and uses_cuda(sources, libraries)
+    guessed = _torchs_guess_at_the_toolkit() if is_replaced else ()
     return ExtensionSpec(
         name=extension.name,
         output=os.fspath(linking["output"]),
@@ -68,17 +71,18 @@ def to_spec(extension: Extension, recorder: Recorder, context: BuildContext) -> 
         source_archs=tuple(getattr(extension, "source_archs", {}).items()),
         late_macros=_torch_macros(extension, [*macros, *groups["cxx"], *groups["nvcc"]], context),
         device_link_flags=groups.get("nvcc_dlink"),
-        base_link_flags=(*_flags_of(compiler.linker_so), *debug),
+        base_link_flags=(*split_command(compiler.linker_so).flags, *debug),
         extra_objects=_strings(merged("objects")),
         library_dirs=tuple(
             folder for folder in _strings(merged("library_dirs")) if folder not in guessed
         ),
-        libraries=_strings(merged("libraries")),
+        libraries=libraries,
         link_flags=(
             *rpath_flags(_strings(merged("runtime_library_dirs"))),
             *_strings(linking.get("extra_postargs") or ()),
         ),
         depends=tuple(filter(os.path.isfile, _strings(extension.depends))),
+        language=linking.get("target_lang"),
         uses_framework=_uses_torch(extension, sources, include_dirs, context),
         optional=bool(extension.optional),
     )
@@ -104,17 +108,12 @@ def _strings(values: Iterable[object]) -> tuple[str, ...]:
     return tuple(map(str, values))
 
 
-def _flags_of(command: Sequence[str]) -> list[str]:
-    """Return the flags of a command such as `ccache gcc -O2`, without its executables."""
-    return list(itertools.dropwhile(lambda flag: not flag.startswith("-"), command))
-
-
 def _base_flags(command: Sequence[str], context: BuildContext) -> list[str]:
     """Return setuptools' own flags, less Python's `-g`, which makes compiles slow and large."""
     users = {flag for name in ("CFLAGS", "CPPFLAGS") for flag in context.environment.words(name)}
     pythons = set((sysconfig.get_config_var("CFLAGS") or "").split())
     unwanted = {"-Wstrict-prototypes"} | ({"-g"} & pythons) - users
-    return [flag for flag in _flags_of(command) if flag not in unwanted]
+    return [flag for flag in split_command(command).flags if flag not in unwanted]
 
 
 def _torch_macros(
