@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -56,12 +57,16 @@ class BuildExtension(build_ext.BuildExtension):
             )
 
 
-def _importable(loader: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a loader so that its result can be imported by name, as StyleGAN's code expects."""
+def _in_place_of(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap our loader so that it takes positional arguments in the installed torch's order.
 
-    @functools.wraps(loader)
+    torch 2.7 put its SYCL parameters among the others. The result can also be imported by name, as
+    StyleGAN's code expects.
+    """
+
+    @functools.wraps(theirs)
     def load_and_register(*args: Any, **kwargs: Any) -> Any:
-        loaded = loader(*args, **kwargs)
+        loaded = ours(**inspect.signature(theirs).bind_partial(*args).arguments, **kwargs)
         if isinstance(loaded, ModuleType):
             make_importable(loaded)
         return loaded
@@ -75,8 +80,8 @@ def install(module: Any) -> None:
         "BuildExtension": BuildExtension,
         "CppExtension": CppExtension,
         "CUDAExtension": CUDAExtension,
-        "load": _importable(load),
-        "load_inline": _importable(load_inline),
+        "load": _in_place_of(module.load, load),
+        "load_inline": _in_place_of(module.load_inline, load_inline),
     }
     originals.replaced.update({name: getattr(module, name) for name in ours})
     for name, helper in vars(originals.replaced["BuildExtension"]).items():

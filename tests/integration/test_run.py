@@ -10,7 +10,7 @@ from pathlib import Path
 import fakes
 import pytest
 from installers import Venv, hide_system_toolkits
-from projects import clean_environment, run, targets_in, toolkit
+from projects import clean_environment, function, run, targets_in, toolkit
 
 from cuda_build_ext._model.arch import format_list
 from cuda_build_ext._model.nvcc_args import parse_nvcc_args
@@ -167,3 +167,43 @@ def test_the_hook_reaches_an_isolated_build_and_says_why_torch_is_missing(projec
     install = ["pip", "install", "--use-pep517", "--target", tmp_path / "site", "."]
     output = run([*RUN, "--", sys.executable, "-m", *install], ok=False, cwd=project.root)
     assert "fix:  add --no-build-isolation" in output
+
+
+@pytest.mark.parametrize("variables", ["os.environb", "{**os.environb, b'PYTHONPATH': b'.'}"])
+def test_a_child_whose_environment_is_bytes_keeps_the_hook(variables):
+    child = "import sys; print('hook:', '_AfterImport' in repr(sys.meta_path))"
+    code = (
+        "import os, subprocess, sys\n"
+        f"subprocess.run([sys.executable, '-c', {child!r}], env={variables}, check=True)"
+    )
+    assert python(code).endswith("hook: True\n")
+
+
+LOADERS_BEFORE_SYCL = """
+def load(name, sources, extra_cflags=None, extra_cuda_cflags=None, extra_ldflags=None,
+         extra_include_paths=None, build_directory=None, verbose=False, with_cuda=None,
+         is_python_module=True, is_standalone=False, keep_intermediates=True): ...
+def load_inline(name, cpp_sources, cuda_sources=None, functions=None, extra_cflags=None,
+                extra_cuda_cflags=None, extra_ldflags=None, extra_include_paths=None,
+                build_directory=None, verbose=False, with_cuda=None, is_python_module=True): ...
+"""
+
+
+def test_positional_arguments_bind_in_the_order_of_an_older_torch(project):
+    project.write("include/b.h", "#define B 20\n")
+    source = "#include <b.h>\n" + function("A + B")
+    project.write("a.cpp", source)
+    code = (
+        "import ctypes, types\n"
+        "from cuda_build_ext._run import shims\n"
+        "old = types.ModuleType('old')\n"
+        "old.BuildExtension = old.CppExtension = old.CUDAExtension = object\n"
+        f"exec({LOADERS_BEFORE_SYCL!r}, vars(old))\n"
+        "shims.install(old)\n"
+        "rest = None, ['-lm'], ['include'], None, False, None, False\n"
+        "one = old.load('one', 'a.cpp', ['-DA=1'], *rest)\n"
+        f"two = old.load_inline('two', {source!r}, None, None, ['-DA=2'], *rest, no_implicit_headers=True)\n"
+        "print(ctypes.CDLL(one).value(), ctypes.CDLL(two).value())"
+    )
+    output = run([sys.executable, "-c", code], cwd=project.root, env=project.environment())
+    assert output.endswith("21 22\n")

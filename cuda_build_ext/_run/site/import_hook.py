@@ -91,10 +91,13 @@ def _follow_children(subprocess: Any, folder: str) -> None:
     start = subprocess.Popen.__init__
 
     def start_with_hook(self: Any, *args: Any, **kwargs: Any) -> None:
-        variables = kwargs.get("env") or os.environ
+        given = kwargs.get("env")
+        # Names and values may be bytes, as in `os.environb`.
+        pairs = (os.environ if given is None else given).items()
+        variables = {os.fsdecode(name): value for name, value in pairs}
         if len(args) < 11 and "CUDA_BUILD_EXT_RUN" in variables:  # the 11th is `env`
-            paths = str(variables.get("PYTHONPATH", "")).split(os.pathsep)
-            if paths[0] != folder and kwargs.get("env") != {}:
+            paths = os.fsdecode(variables.get("PYTHONPATH", "")).split(os.pathsep)
+            if paths[0] != folder:
                 kept = [path for path in paths if path != folder] if any(paths) else []
                 kwargs["env"] = {**variables, "PYTHONPATH": os.pathsep.join([folder, *kept])}
         start(self, *args, **kwargs)
