@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from .._model.errors import BuildError
 from .._model.release import Release
 from .._model.toolchain import Toolkit
 from .._select.toolkit import compiler_wheels
+from .._steps.scratch import temporary_folder
 from . import commands, prebuilt
 from .find_torch import destination_torch
 from .manylinux import REPAIR_TOOLS, repair
@@ -64,7 +64,11 @@ def prepare_metadata_for_build_wheel(
         )
 
 
-prepare_metadata_for_build_editable = prepare_metadata_for_build_wheel
+def prepare_metadata_for_build_editable(
+    metadata_directory: str, config_settings: Config = None
+) -> str:
+    """Write an editable install's `.dist-info` folder, which is a wheel's, and return its name."""
+    return prepare_metadata_for_build_wheel(metadata_directory, config_settings)
 
 
 def build_wheel(
@@ -162,7 +166,7 @@ def _session(config_settings: Config, purpose: Purpose) -> Iterator[Project]:
         with (
             installer_options(_our_options(config_settings)),
             destination_torch() as no_torch,
-            tempfile.TemporaryDirectory(prefix="cuda-build-ext-") as scratch,
+            temporary_folder() as scratch,
         ):
             project = Project(purpose, current_context(), scratch, no_torch)
             with _before_commands(project), _discovery_ignoring_native_code():
