@@ -163,6 +163,8 @@ class _Build:
         for line in (*map(shlex.join, result.commands), *result.remarks):
             self._reporter.detail(line)
         self._reporter.detail(f"{step.label}: {result.seconds:.1f} s")
+        for line in result.notices:
+            self._reporter.notice(line)
         if not step.succeeded:
             self._on_failure(result, owner)
         elif isinstance(owner, ExtensionState):
