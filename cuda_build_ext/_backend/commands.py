@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import os
+import glob
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from setuptools import Extension
-from setuptools.discovery import find_package_path
 
 from .._model.build_record import RECORD_FILE
 from .._model.gcc_args import Option, parse_gcc_args, to_arguments
 from .._model.spec import ExtensionSpec
 from .._setuptools import import_check
 from .._setuptools.build_ext import BuildExtension
+from .._setuptools.outputs import Outputs, package_folders
 from . import metadata
 from .project import Project, Purpose
 
@@ -34,7 +34,7 @@ def install(project: Project) -> None:
         set_default("egg_info", "egg_base", project.scratch)
     if tag := metadata.abi3_tag(project.extensions, project.context.framework):
         set_default("bdist_wheel", "py_limited_api", tag)
-    _forget_import_checks(distribution)
+    _leave_out_in_place_files(project)
     if project.extensions:
         builders = _builder_bases(distribution.get_command_class("build_ext"))
         packer = distribution.get_command_class("bdist_wheel")
@@ -43,17 +43,34 @@ def install(project: Project) -> None:
             distribution.cmdclass[name] = type(name, bases[name], {"project": project})
 
 
-def _forget_import_checks(distribution: Any) -> None:
-    """Remove from `packages` the import checks that an editable install left in the source tree."""
+def finish(project: Project) -> None:
+    """Remove the old libraries of an editable project that has no extension, and so no build."""
+    is_skipped = project.context.settings.skip
+    if project.purpose is Purpose.EDITABLE and not project.extensions and not is_skipped:
+        outputs = Outputs.in_source_tree(project.distribution, project.context.reporter)
+        outputs.remove_outdated({})
+        outputs.save()
+
+
+def _leave_out_in_place_files(project: Project) -> None:
+    """Keep the libraries and import checks of editable installs out of packages and their data."""
+    distribution = project.distribution
     distribution.set_defaults()
-    if distribution.packages:
-        folders = distribution.package_dir or {}
+    folders = package_folders(distribution)
+    libraries = list(Outputs.in_source_tree(distribution, project.context.reporter).intact())
+    checks = filter(import_check.is_import_check, map(import_check.path_for, libraries))
+    ours = [path.absolute() for path in (*map(Path, libraries), *checks)]
+    excluded = dict(distribution.exclude_package_data or {})
+    for package, folder in folders.items():
+        top = Path(folder).absolute()
+        inside = [str(path.relative_to(top)) for path in ours if path.is_relative_to(top)]
+        excluded[package] = [*excluded.get(package, ()), *map(glob.escape, inside)]
+    distribution.exclude_package_data = excluded
+    if folders:
         distribution.packages = [
-            name
-            for name in distribution.packages
-            if not import_check.is_import_check(
-                Path(find_package_path(name, folders, os.curdir), "__init__.py")
-            )
+            package
+            for package, folder in folders.items()
+            if not import_check.is_import_check(Path(folder, "__init__.py"))
         ]
 
 

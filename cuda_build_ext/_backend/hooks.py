@@ -189,6 +189,7 @@ def _before_commands(project: Project) -> contextlib.AbstractContextManager[obje
             shutil.copyfile(wheel, os.path.join(folder, wheel.name))
         else:
             original(distribution)
+            commands.finish(project)
         return distribution
 
     return mock.patch.object(distutils.core, "run_commands", run_commands)

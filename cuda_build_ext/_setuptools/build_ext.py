@@ -10,7 +10,6 @@ from typing import Any
 
 from setuptools import Extension
 from setuptools import errors as setuptools_errors
-from setuptools.command.build_ext import build_ext
 from setuptools.extension import Library
 
 from .. import _pipeline as pipeline
@@ -20,8 +19,8 @@ from .._context import BuildContext, current_context
 from .._model.errors import BuildError
 from .._model.plan import ExtensionPlan
 from .._model.spec import BuildRequest, ExtensionSpec
-from .._steps.scratch import publish
-from . import import_check, torch_fallback
+from . import torch_fallback
+from .library_files import LibraryFiles
 from .sdist_files import project_files
 from .translate import Recorder, to_spec
 
@@ -43,7 +42,7 @@ def _without_traceback() -> Iterator[None]:
         raise plain from error
 
 
-class BuildExtension(build_ext):
+class BuildExtension(LibraryFiles, build_ext):
     """The `build_ext` command for C++ and CUDA extensions, in place of torch's of this name.
 
     Use it as `setup(cmdclass={"build_ext": BuildExtension})`. It compiles all extensions together,
@@ -134,42 +133,12 @@ class BuildExtension(build_ext):
             else:
                 self._build_together([ext])
 
-    def copy_file(self, infile: Any, outfile: Any, *args: Any, **kwargs: Any) -> Any:
-        """Copy a library atomically, since a running process may have the old one loaded."""
-        if not str(infile).endswith(".so") or os.path.isdir(outfile):
-            return super().copy_file(infile, outfile, *args, **kwargs)
-        publish(os.fspath(infile), os.fspath(outfile))
-        return outfile, True
-
-    def copy_extensions_to_source(self) -> None:
-        """Copy the libraries in place, after removing what earlier builds left there."""
-        for extension in self.extensions:
-            built, in_place = self._locations(extension)
-            import_check.remove(in_place)
-            if extension.optional and not os.path.exists(built):
-                Path(in_place).unlink(missing_ok=True)
-        super().copy_extensions_to_source()
-
     def get_source_files(self) -> list[str]:
         """List the sources and their headers, so that an sdist is complete."""
         self.check_extensions_list(self.extensions)
         shipped = (path for extension in self.extensions for path in project_files(extension))
         listed = (path for path in super().get_source_files() if not os.path.isabs(path))
         return list(dict.fromkeys([*listed, *shipped]))
-
-    def copies_of(self, extension: Extension) -> list[str]:
-        """List the paths at which a finished build has put this extension."""
-        built, in_place = self._locations(extension)
-        return list(filter(os.path.exists, [built, in_place] if self.inplace else [built]))
-
-    def _locations(self, extension: Extension) -> tuple[str, str]:
-        """Return the extension's path in the build folder, and its path in the source tree."""
-        name = self.get_ext_fullname(extension.name)
-        filename = self.get_ext_filename(name)
-        build_py: Any = self.get_finalized_command("build_py")
-        package = build_py.get_package_dir(name.rpartition(".")[0])
-        in_place = os.path.join(package, os.path.basename(filename))
-        return os.path.join(self.build_lib, filename), in_place
 
     @contextlib.contextmanager
     def _unless_optional(self, extension: Extension) -> Iterator[None]:

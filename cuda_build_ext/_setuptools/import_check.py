@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import mmap
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -33,6 +35,19 @@ def is_import_check(path: str | Path) -> bool:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         return file.read(len(_MARK)) == _MARK
     return False
+
+
+def library_of(check: Path, distribution: str) -> str | None:
+    """Return the library that this file loads, if it is an import check of that distribution."""
+    if not is_import_check(check):
+        return None
+    with contextlib.suppress(ValueError, SyntaxError, LookupError, TypeError):
+        line = re.findall(r"(?m)^BUILT: .*? = (.*)$", check.read_text(encoding="utf-8"))[0]
+        built = ast.literal_eval(line)
+        library = os.path.join(check.parent.parent, built["library"])
+        if built["distribution"] == distribution and path_for(library) == check:
+            return library
+    return None
 
 
 def write(library: str, module: str, distribution: str, record: BuildRecord) -> None:
