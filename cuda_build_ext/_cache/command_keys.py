@@ -7,16 +7,19 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from .._config.environment import Environment
 from .._model.gcc_args import Option, Trait, first_with
 from .._model.plan import CompileCommand, ExtensionPlan
 from .._model.toolchain import Framework, Toolkit
 from .._plan.flags import flags_without_threads, needs_wrapper_source
+from .._probe.locations import find_programs
 from .._probe.resources import cpu_identity
 from . import keys
 from .keys import Key
 from .manifest import Files, UncacheableError
 
 _TOOLKIT_PLACEHOLDER = "\0toolkit/"
+_BEFORE_PATH = re.compile(r"^(?:-l:?|:|-[ILTRYB]|-isystem|-iquote|-idirafter)")
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class CommandKeys:
 
     files: Files
     framework: Framework | None
-    variables: Mapping[str, str]
+    environment: Environment
 
     def for_compile(self, command: CompileCommand, extension: str, mode: str) -> Key:
         """The key of a source's object. `mode` says which way it is compiled."""
@@ -37,11 +40,16 @@ class CommandKeys:
             keys.SOURCE: command.source,
             keys.PROJECT_FOLDER: (has_debug_info or needs_wrapper_source(command, root)) and root,
             keys.COMPILE_MODE: mode,
+            keys.COMPILER: _folder_set(command.compiler.include_dirs, toolkit),
         }
         inputs = {
             keys.SOURCE: [command.source],
             keys.NAMED_FILES: [*command.depends, *self._named_files(flags)],
-            keys.COMPILER: [*command.compiler.programs, *(toolkit.programs if toolkit else ())],
+            keys.COMPILER: [
+                *command.compiler.programs,
+                *(toolkit.programs if toolkit else ()),
+                *self._chosen_by_flags(command.options, "as", "cc1", "cc1plus"),
+            ],
         }
         return self._key(f"{extension} {command.source}", parts, inputs)
 
@@ -52,9 +60,14 @@ class CommandKeys:
         device_linker = toolkit.programs if toolkit and link.device_link_flags else ()
         parts = _flag_parts(flags, link.options, toolkit)
         parts[keys.OBJECTS] = [self.files.digest(path) for path in objects]
+        parts[keys.LINKER] = _folder_set(link.linker.library_dirs, toolkit)
         inputs = {
             keys.NAMED_FILES: self._named_files(flags),
-            keys.LINKER: [*link.linker.programs, *device_linker],
+            keys.LINKER: [
+                *link.linker.programs,
+                *device_linker,
+                *self._chosen_by_flags(link.options, "ld", "collect2"),
+            ],
         }
         return self._key(extension.name, parts, inputs)
 
@@ -63,13 +76,33 @@ class CommandKeys:
         digests = {path: self.files.digest(path) or "" for part in inputs for path in inputs[part]}
         parts |= {part: [parts.get(part), *map(digests.get, inputs[part])] for part in inputs}
         framework = f"{self.framework.version} {self.framework.revision}" if self.framework else ""
-        return keys.make_key(name, framework, self.variables, parts)._replace(files=digests)
+        variables = self.environment.read_by_compilers()
+        return keys.make_key(name, framework, variables, parts)._replace(files=digests)
 
     def _named_files(self, flags: Iterable[str]) -> list[str]:
         """The files that these flags may name: a version script, a plugin, an extra object."""
-        pieces = (piece for flag in flags for piece in (flag, *re.split(r"[=,]|^-T", flag)))
-        named = (piece for piece in dict.fromkeys(pieces) if piece and not piece.startswith("-"))
-        return [path for path in named if os.path.isfile(self.files.full(path))]
+        return [path for path in possible_paths(flags) if os.path.isfile(self.files.full(path))]
+
+    def _chosen_by_flags(self, options: Sequence[Option], *names: str) -> list[str]:
+        """The files that `-B` and `-fuse-ld` can put in the place of the programs `names`."""
+        chosen = [o.name.replace("-fuse-ld=", "ld.") for o in options if "-fuse-ld=" in o.name]
+        folders = [option.value for option in options if option.name == "-B"]
+        paths = [path for name in chosen for path in find_programs(name, self.environment)[:1]]
+        paths += [f"{folder}/{name}" for folder in folders for name in (*names, *chosen, "specs")]
+        return [path for path in paths if os.path.isfile(self.files.full(path))]
+
+
+def possible_paths(flags: Iterable[str]) -> list[str]:
+    """Every piece of these flags that could name a file, folder or library, in any spelling."""
+    items = (item for flag in flags for item in (flag, *flag.split(",")))
+    pieces = (p for item in items for p in (item, item.partition("=")[2], *re.split("[= ]", item)))
+    paths = dict.fromkeys(_BEFORE_PATH.sub("", piece) for piece in pieces)
+    return [path for path in paths if path and not path.startswith("-")]
+
+
+def _folder_set(folders: Iterable[str], toolkit: Toolkit | None) -> list[str]:
+    """A compiler's own folders, which tell two copies of it apart."""
+    return sorted({without_toolkit_root(folder, toolkit) for folder in folders})
 
 
 def _flag_parts(

@@ -11,8 +11,9 @@ from .store import Store, digest_of
 
 # Within one tick of a file system's clock, a file can change again and keep its times.
 _SETTLED_AFTER_NS = 2_500_000_000
-# torch's libraries take seconds to read. One above this size is known by its signature alone.
+# torch's libraries take seconds to read. Above this size, only what a linker sees is hashed.
 _LARGE_LIBRARY = 32 * 1024**2
+_SHT_GNU_VERSYM = 0x6FFFFFFF
 
 
 def is_settled(changed_ns: int) -> bool:
@@ -42,9 +43,8 @@ class FileHashes:
         if (remembered := known.get(name)) and remembered[0] == signature:
             return remembered[1]
         is_old = is_settled(max(status.st_ctime_ns, status.st_mtime_ns))
-        if is_old and status.st_size > _LARGE_LIBRARY and ".so" in name:
-            return signature
-        digest = _hash_file(path)
+        is_large_library = status.st_size > _LARGE_LIBRARY and ".so" in name
+        digest = (is_large_library and _hash_interface(path)) or _hash_file(path)
         if digest is not None and is_old:
             known[name] = [signature, digest]
             self._changed.add(folder)
@@ -61,6 +61,21 @@ class FileHashes:
             entry = self._store.get("hashes", digest_of(folder))
             self._folders[folder] = entry.about if entry else {}
         return self._folders[folder]
+
+
+def _hash_interface(path: str) -> str | None:
+    """Hash a shared library's soname, dependencies and symbols. None for any other file."""
+    from .._model.errors import BuildError
+    from .._probe import elf
+
+    kinds = (elf.SHT_DYNAMIC, elf.SHT_DYNSYM, elf.SHT_GNU_VERDEF, _SHT_GNU_VERSYM)
+    try:
+        library = elf.read_elf(path)
+        tables = [library.section(kind) for kind in kinds]
+        tables.append(library.sections[tables[0].link])  # the names that those refer to
+        return digest_of(b"".join(map(library.data, tables)))[:32] if tables[0].size else None
+    except (OSError, BuildError, IndexError):
+        return None
 
 
 def _hash_file(path: str) -> str | None:

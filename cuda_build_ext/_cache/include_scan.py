@@ -1,177 +1,177 @@
-"""Work out the manifest of a compile or a link that has just run."""
+"""Work out the manifests of a compile that has just run.
+
+A depfile lists the headers that were read. To see where a new header would be found first, the
+names that those files mention are looked up in every folder of the search path.
+"""
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from .._model.gcc_args import Option, Trait, parse_gcc_args, values_with
-from .._model.plan import CompileCommand, LinkCommand
+from .._model.gcc_args import Trait, values_with
+from .._model.plan import CompileCommand
+from .._model.toolchain import Framework, Toolkit
+from .changes import Changes
 from .manifest import Files, Manifest, UncacheableError
+from .source_scan import Scan, scan_code, scan_file
 
-_INCLUDE = re.compile(
-    rb'#[ \t]*(?:include(?:_next)?|import|embed)\b[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>|.)'
-)
-_PROBE = re.compile(
-    rb'(?:has_include|HAS_INCLUDE|has_embed)\w*\s*\(\s*(?:"([^"\n]+)"|<([^>\n]+)>|(\w))'
-)
-_CLOCK = re.compile(rb"\b__(?:DATE|TIME)__\b")
-_UNTRACKED = re.compile(rb'\b__TIMESTAMP__\b|\.incbin\b|"\s*\.include\b')
+_COMPILERS_OWN = re.compile(r"/include/(?:[^/]+/)?c\+\+/|/lib(?:64)?/(?:gcc|clang)/")
+_FLAGS = "a -D flag"  # what scans and messages call the macros of the command line
 
 
 @dataclass(frozen=True)
-class _Scan:
-    """The header names that one file mentions. A computed name is one that a macro spells."""
+class IncludeScan:
+    """The scan of one compile. Raises `UncacheableError` for an input that can't be tracked."""
 
-    names: frozenset[str]
-    quoted: frozenset[str]
-    has_computed_include: bool
-    has_computed_probe: bool
+    command: CompileCommand
+    search_path: Sequence[str]
+    framework: Framework | None
+    toolkit: Toolkit | None
+    files: Files
+    changes: Changes
+    clock_is_fixed: bool  # by SOURCE_DATE_EPOCH
 
+    def manifests(self, read: Sequence[str]) -> list[Manifest]:
+        """Make two manifests: for the installed headers, which sources share, and for the rest."""
+        shared, trusted = self._installed_folders()
+        contents = self.files.contents([*read, *self.command.depends])
+        common = Manifest({path: d for path, d in contents.items() if path.startswith(shared)})
+        own = Manifest({path: d for path, d in contents.items() if path not in common.contents})
+        scans = {_FLAGS: self._scan_flags()}
+        for path in read:
+            full = self.files.full(path)
+            scans[path] = scan_file(full, contents[path], full.startswith(trusted))
+        self._refuse_untracked(scans)
+        homes = [os.path.dirname(path) for path, scan in scans.items() if scan.has_computed_include]
+        folders = list(dict.fromkeys([*self.search_path, *homes]))
+        own_scans = {path: scan for path, scan in scans.items() if path not in common.contents}
+        is_computed = any(
+            s.has_computed_include for p, s in scans.items() if not p.startswith(trusted)
+        )
+        linked = self._names_through_links(read, trusted) if is_computed else ()
+        common_scans = {path: scan for path, scan in scans.items() if path not in own_scans}
+        self._record(common, common_scans, folders, (), contents)
+        self._record(own, own_scans, folders, linked, contents)
+        self._require_settled_probes(own_scans)
+        return [common, own]
 
-def compile_manifest(
-    compile: CompileCommand,
-    read: Iterable[str],
-    files: Files,
-    installed: Sequence[str],
-    *,
-    clock_is_fixed: bool,
-) -> list[Manifest]:
-    """Make two manifests: for the installed headers, which sources share, and for the rest.
+    def _installed_folders(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The prefixes of all installed headers, and of those that need no close look.
 
-    `read` is what the depfiles list. `installed` are the folders of the framework and the toolkit,
-    whose headers are known to use nothing that can't be tracked.
-    """
-    read = dict.fromkeys(read)
-    contents = _contents([*read, *compile.depends], files)
-    scans = {path: _scan(files.full(path), contents[path]) for path in read}
-    homes = (os.path.dirname(path) for path, scan in scans.items() if scan.has_computed_include)
-    folders = list(dict.fromkeys([*_search_folders(compile), *homes]))
-    trusted = tuple(os.path.join(top, "") for top in (*installed, *compile.compiler.include_dirs))
-    common, own = Manifest(), Manifest()
-    for path, digest in contents.items():
-        is_installed = path.startswith(trusted)
-        (common if is_installed else own).contents[path] = digest
-        if path in scans and not files.full(path).startswith(trusted):
-            _refuse_untracked(path, scans[path], files, clock_is_fixed=clock_is_fixed)
-    forced = {*values_with(Trait.FORCED_INCLUDE, compile.options), "cuda_runtime.h"}
-    for manifest, names in ((common, set()), (own, forced)):
-        _record_searches(manifest, names, scans, folders, files)
-        _add_skipped_copies(manifest, contents, files)
-    return [common, own]
+        The second are the framework's, the toolkit's and the compiler's own. They leave out any
+        folder that other packages install into, such as /usr/include or a conda environment's.
+        """
+        builtin = list(filter(os.path.isabs, self.command.compiler.include_dirs))
+        vendors: list[str] = []
+        if framework := self.framework:
+            vendors += [*framework.include_dirs, *framework.cuda_include_dirs]
+        if toolkit := self.toolkit:
+            vendors += [*toolkit.include_dirs, *toolkit.system_include_dirs]
+        trusted = [f for f in vendors if not (f in builtin or os.path.isdir(f"{f}/../conda-meta"))]
+        trusted += [f for f in builtin if _COMPILERS_OWN.search(os.path.normpath(f) + "/")]
+        return _prefixes([*vendors, *builtin]), _prefixes(trusted)
 
+    def _scan_flags(self) -> Scan:
+        """Scan the command line, as the lines of a file in the project's folder."""
+        options = self.command.options
+        lines = [f"#define {o.value.replace('=', ' ', 1)}" for o in options if o.name == "-D"]
+        forced = [*values_with(Trait.FORCED_INCLUDE, options), "cuda_runtime.h"]
+        lines += [f'#include "{name}"' for name in forced]
+        return scan_code(os.fsencode("\n".join(lines)))
 
-def _record_searches(
-    manifest: Manifest,
-    forced: set[str],
-    scans: Mapping[str, _Scan],
-    folders: Sequence[str],
-    files: Files,
-) -> None:
-    """Record, for each header that the manifest's files name, every place where it could be."""
-    names = set(forced)
-    quoted = {os.curdir: set(forced)}
-    for path in manifest.contents.keys() & scans.keys():
-        names |= scans[path].names
-        quoted.setdefault(os.path.dirname(path), set()).update(scans[path].quoted)
-    # A name that a macro spelled is known only by the path that it led to.
-    for prefix in (os.path.join(folder, "") for folder in folders):
-        names.update(path[len(prefix) :] for path in manifest.contents if path.startswith(prefix))
-    relative = [name for name in names if not name.startswith("/")]
-    manifest.is_file.update({name: os.path.isfile(name) for name in names.difference(relative)})
-    for folder in folders:
-        files.record_search(manifest, folder, relative)
-    for folder, own in quoted.items():
-        files.record_search(manifest, folder, (name for name in own if not name.startswith("/")))
+    def _refuse_untracked(self, scans: Mapping[str, Scan]) -> None:
+        allowed = ("__DATE__", "__TIME__") if self.clock_is_fixed else ()
+        for path, scan in scans.items():
+            if used := [construct for construct in scan.untracked if construct not in allowed]:
+                raise UncacheableError(f"{path} uses {used[0]}")
 
+    def _record(
+        self,
+        manifest: Manifest,
+        scans: Mapping[str, Scan],
+        folders: Sequence[str],
+        more_names: Iterable[str],
+        read: Mapping[str, str],
+    ) -> None:
+        """Record every place where a header that these files name could be."""
+        # A name that a macro spelled is known only by the path that it led to.
+        names = {*more_names}
+        for prefix in _prefixes(folders, self.files):
+            names.update(p[len(prefix) :] for p in manifest.contents if p.startswith(prefix))
+        digests, seen = set(read.values()), set(map(os.path.normpath, read))
+        names.update(name[1:-1] for scan in scans.values() for name in scan.includes | scan.probes)
+        for folder in folders:
+            self.files.record_search(manifest, folder, names)
+        while scans:
+            self._record_beside(manifest, {p: s.includes | s.probes for p, s in scans.items()})
+            # A depfile can list another path than the one that the search found: GCC resolves the
+            # links to a system header, and skips a copy of one that has `#pragma once`.
+            scans = {}
+            for path in manifest.existing_files():
+                if path not in manifest.contents and (digest := self.files.digest(path)) in digests:
+                    manifest.contents[path] = digest
+                    if (normal := os.path.normpath(path)) not in seen:
+                        seen.add(normal)
+                        scans[path] = scan_file(self.files.full(path), digest, False)
+        self._refuse_precompiled(manifest)
 
-def link_manifest(link: LinkCommand, traced: Iterable[str], files: Files) -> Manifest:
-    """Make the manifest of a link. `traced` is what the linker says it opened."""
-    for_linker = parse_gcc_args(_values(link.options, "-Xlinker"))
-    options = [*link.options, *for_linker]
-    opened = [path for path in traced if files.digest(path)]
-    if not opened:
-        raise UncacheableError("the linker didn't list its inputs")
-    manifest = Manifest(contents=_contents(opened, files))
-    names = {os.path.basename(path) for path in opened}
-    for library in _values(options, "-l"):
-        names |= {library[1:]} if library[0] == ":" else {f"lib{library}.so", f"lib{library}.a"}
-    for folder in dict.fromkeys([*_values(options, "-L"), *link.linker.library_dirs]):
-        files.record_search(manifest, folder, names)
-    # nvlink's inputs and linker scripts aren't traced, so every candidate counts as read.
-    manifest.contents.update(
-        _contents((path for path, is_file in manifest.is_file.items() if is_file), files)
-    )
-    for path in (path for path in manifest.contents if path.endswith(".a")):
-        with open(files.full(path), "rb") as archive:
-            if archive.read(7) == b"!<thin>":
-                raise UncacheableError(f"{path} is a thin archive")
-    return manifest
+    def _record_beside(self, manifest: Manifest, named: Mapping[str, frozenset[str]]) -> None:
+        """Record the search for each quoted name in the folder of the file that has it."""
+        quoted: dict[str, set[str]] = {}
+        for path, names in named.items():
+            beside = quoted.setdefault(os.path.dirname(path), set())
+            beside.update(name[1:-1] for name in names if name.startswith('"'))
+        for folder in sorted(quoted):
+            self.files.record_search(manifest, folder, quoted[folder])
 
+    def _refuse_precompiled(self, manifest: Manifest) -> None:
+        """GCC takes `x.h.gch` wherever it looks for `x.h`, and lists none of its inputs."""
+        absent = ((folder, name) for folder, names in manifest.absent.items() for name in names)
+        for folder, name in (*map(os.path.split, manifest.contents), *absent):
+            if f"{name.lower()}.gch" in self.files.listing(folder):
+                raise UncacheableError(f"{os.path.join(folder, name)} has a precompiled header")
 
-def _contents(paths: Iterable[str], files: Files) -> dict[str, str]:
-    """The digest of each file, by path."""
-    contents = {}
-    for path in paths:
-        if (digest := files.digest(path)) is None:
-            raise UncacheableError(f"its input {path} can't be read")
-        contents[path] = digest
-    return contents
+    def _require_settled_probes(self, scans: Mapping[str, Scan]) -> None:
+        """A header that `__has_include` found, and that was then removed, leaves no other trace."""
+        probed = Manifest()
+        self._record_beside(probed, {path: scan.probes for path, scan in scans.items()})
+        names = {name[1:-1] for scan in scans.values() for name in scan.probes}
+        for folder in self.search_path:
+            self.files.record_search(probed, folder, names)
+        for folder in map(self.files.full, probed.absent):
+            if self.changes.has_other_names(folder):
+                raise UncacheableError(f"{folder} changed during the build")
 
+    def _names_through_links(self, read: Sequence[str], trusted: tuple[str, ...]) -> Iterator[str]:
+        """Yield the names that lead through a link in a system folder to a file that was read.
 
-def _add_skipped_copies(manifest: Manifest, read: Iterable[str], files: Files) -> None:
-    """Add the copies of headers that were read, and refuse precompiled headers.
-
-    With `#pragma once`, GCC skips an identical copy of a header and leaves it out of the depfile.
-    """
-    basenames = {os.path.basename(path) for path in read}
-    for path, is_file in manifest.is_file.items():
-        if is_file and os.path.basename(path) in basenames and (digest := files.digest(path)):
-            manifest.contents[path] = digest
-    for path in manifest.contents:
-        folder, name = os.path.split(path)
-        if name.lower() + ".gch" in files.listing(folder):
-            raise UncacheableError(f"{path} has a precompiled header")
-
-
-def _search_folders(compile: CompileCommand) -> list[str]:
-    """Every folder in which the compiler may look for a header."""
-    folders = [*values_with(Trait.SEARCH_PATH, compile.options), *compile.compiler.include_dirs]
-    if compile.toolkit:
-        folders += [*compile.toolkit.include_dirs, *compile.toolkit.system_include_dirs]
-    # GCC drops a leading `./` from the paths that it lists.
-    return list(dict.fromkeys(re.sub(r"^(?:\./+|\.$)+", "", folder) for folder in folders))
-
-
-def _values(options: Iterable[Option], name: str) -> list[str]:
-    return [option.value for option in options if option.name == name and option.value]
-
-
-@functools.lru_cache(maxsize=50_000)
-def _scan(path: str, digest: str) -> _Scan:
-    """Find the header names in a file. `digest` makes an edited file miss the memo."""
-    text = Path(path).read_bytes()
-    includes = _INCLUDE.findall(text)
-    probes = _PROBE.findall(text) if b"has_" in text or b"HAS_INCLUDE" in text else []
-    spelled = [match[:2] for match in (*includes, *probes)]
-    return _Scan(
-        names=frozenset(
-            os.fsdecode(quoted or angled) for quoted, angled in spelled if quoted or angled
-        ),
-        quoted=frozenset(os.fsdecode(quoted) for quoted, _ in spelled if quoted),
-        has_computed_include=(b"", b"") in includes,
-        has_computed_probe=any(computed for _, _, computed in probes),
-    )
+        For `#include MACRO`, the depfile has the link's target, and no source has the link's name.
+        """
+        ordinary = {option.value for option in self.command.options if option.name == "-I"}
+        targets = [os.path.realpath(self.files.full(path)) for path in read]
+        for folder in self.search_path:
+            top = os.path.join(self.files.full(folder), "")
+            is_system = (folder or os.curdir) not in ordinary and not top.startswith(trusted)
+            for link in _links_under(top) if is_system else ():
+                real = os.path.realpath(link)
+                behind = (path for path in targets if f"{path}/".startswith(f"{real}/"))
+                yield from (link[len(top) :] + path[len(real) :] for path in behind)
 
 
-def _refuse_untracked(path: str, scan: _Scan, files: Files, *, clock_is_fixed: bool) -> None:
-    """Raise if a file reads the clock, or reads files in a way that no depfile shows."""
-    text = Path(files.full(path)).read_bytes()
-    if found := _UNTRACKED.search(text) or (not clock_is_fixed and _CLOCK.search(text)):
-        raise UncacheableError(f"{path} uses {found[0].decode()}")
-    if scan.has_computed_probe and not re.search(rb"#\s*define\s+\w*(?i:has_include)", text):
-        raise UncacheableError(f"{path} gives __has_include a macro")
+def _prefixes(folders: Iterable[str], files: Files | None = None) -> tuple[str, ...]:
+    """How a path in one of these folders can start: as the folder is spelled, or resolved."""
+    spellings = ((f, os.path.realpath(files.full(f) if files else f)) for f in folders)
+    return tuple(dict.fromkeys(os.path.join(folder, "") for pair in spellings for folder in pair))
+
+
+def _links_under(folder: str) -> Iterator[str]:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_symlink():
+                yield entry.path
+            elif entry.is_dir():
+                yield from _links_under(entry.path)

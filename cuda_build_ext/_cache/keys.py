@@ -27,6 +27,11 @@ PROJECT_FOLDER = "the project's folder, which debug information records"
 FRAMEWORK = "the framework"
 ENVIRONMENT = "the environment"
 CPU = "the CPU"
+RULES = "the cache's rules"
+
+# In every key. Raise it after mending a fault that could store a wrong result: the older entries
+# then miss, and are pruned in time.
+RULES_VERSION = 2
 
 # Variables that select a compiler or its libraries. They aren't in the key of a load, so that a
 # library built in a development image loads in a runtime image where they are unset.
@@ -58,7 +63,7 @@ def make_key(
     name: str, framework: str, variables: Mapping[str, object], parts: Mapping[str, object]
 ) -> Key:
     """Make a key from `parts`, and from what every result depends on."""
-    parts = {FRAMEWORK: framework, ENVIRONMENT: variables, **parts}
+    parts = {RULES: RULES_VERSION, FRAMEWORK: framework, ENVIRONMENT: variables, **parts}
     return Key(name, {part: digest_of(value) for part, value in parts.items()}, {})
 
 

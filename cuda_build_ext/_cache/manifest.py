@@ -35,6 +35,14 @@ class Manifest:
         changed = (((change(path), value) for path, value in entries) for entries in fields)
         return Manifest(*({path: v for path, v in pairs if path is not None} for pairs in changed))
 
+    def paths(self) -> list[str]:
+        """Every file and folder that it is about."""
+        return [*self.contents, *self.is_file, *self.absent]
+
+    def existing_files(self) -> list[str]:
+        """The files that a search came across, whether or not they were read."""
+        return [path for path, is_file in self.is_file.items() if is_file]
+
     def update(self, other: Manifest) -> None:
         """Add the inputs of another step."""
         self.contents |= other.contents
@@ -57,6 +65,15 @@ class Files:
 
     def digest(self, path: str) -> str | None:
         return self._digests.of(self.full(path))
+
+    def contents(self, paths: Iterable[str]) -> dict[str, str]:
+        """The digest of each file, by path."""
+        contents = {}
+        for path in paths:
+            if (digest := self.digest(path)) is None:
+                raise UncacheableError(f"its input {path} can't be read")
+            contents[path] = digest
+        return contents
 
     def listing(self, folder: str) -> frozenset[str]:
         """The names in a folder. They are in lower case, as some file systems ignore case."""
@@ -85,9 +102,11 @@ class Files:
         listing = self.listing(folder)
         deeper: dict[str, list[str]] = {}
         absent = set(manifest.absent.get(folder, ()))
-        for name in names:
+        for name in sorted(names):
             first, _, rest = name.partition("/")
-            if first.lower() not in listing:
+            if name.startswith("/"):
+                manifest.is_file[name] = os.path.isfile(name)
+            elif first.lower() not in listing:
                 absent.add(first.lower())
             elif rest:
                 deeper.setdefault(first, []).append(rest.lstrip("/"))

@@ -68,6 +68,10 @@ class Store:
         """Read a key's variants, the most recently used first."""
         return filter(None, map(self._read, self._variant_paths(kind, key)))
 
+    def entries(self, kind: str) -> Iterator[Entry]:
+        """Read every entry of one kind."""
+        return filter(None, map(self._read, (self.folder / kind).glob("*/[!.]*")))
+
     def put(
         self, kind: str, key: str, about: object, payload: bytes = b"", variant: str = ""
     ) -> None:

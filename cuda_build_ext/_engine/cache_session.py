@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from .._cache import keys
-from .._cache.command_keys import CommandKeys
+from .._cache.changes import Changes
+from .._cache.command_keys import CommandKeys, possible_paths
 from .._cache.depfiles import parse_depfile, parse_link_trace
-from .._cache.include_scan import compile_manifest, link_manifest
+from .._cache.include_scan import IncludeScan
 from .._cache.keys import Key
-from .._cache.lookup import CacheLookup, Hit
+from .._cache.link_scan import link_manifest
+from .._cache.lookup import CachedResult, CacheLookup, Miss
 from .._cache.manifest import Files, Manifest, UncacheableError
-from .._cache.store import Store, digest_of
+from .._cache.search_path import SearchPaths
+from .._cache.store import Store
 from .._config.environment import Environment
 from .._console.reporter import Reporter
 from .._model.plan import BuildPlan
@@ -21,10 +25,14 @@ from .._steps.link import trace_file
 from .state import ExtensionState, SourceState
 
 _State = SourceState | ExtensionState
+_FALLBACK_LASTS = 24 * 3600  # seconds
 
 
 class CacheSession:
-    """Fetches and keeps a build's objects and binaries. With no store, it does nothing."""
+    """Fetches and keeps a build's objects and binaries. With no store, it does nothing.
+
+    With `plan.force` it fetches nothing, and still keeps the build's objects and binaries.
+    """
 
     def __init__(
         self,
@@ -34,13 +42,13 @@ class CacheSession:
         environment: Environment,
         reporter: Reporter,
     ) -> None:
-        self._reporter, self._scratch, self._framework = reporter, scratch, plan.framework
-        self._clock_is_fixed = environment.get("SOURCE_DATE_EPOCH") is not None
+        self._plan, self._scratch = plan, scratch
+        self._environment, self._reporter = environment, reporter
         self._manifests: dict[_State, list[Manifest]] = {}
-        self._lookup = store and CacheLookup(store, plan.root, scratch)
-        self._keys = self._lookup and CommandKeys(
-            self._lookup.files, plan.framework, environment.read_by_compilers()
-        )
+        self._fallback_reasons: dict[SourceState, str] = {}
+        self._lookup = CacheLookup(store, plan.root) if store else None
+        self._search_paths = SearchPaths(plan.root, environment)
+        self._changes = Changes(scratch, _known_paths(plan, environment) if store else ())
 
     def fetch_object(self, source: SourceState, mode: str) -> bool:
         """Give a source its key, and its object if the cache has it."""
@@ -52,39 +60,58 @@ class CacheSession:
         return self._fetch(state, self._key(state), f"linking {state.extension.name}")
 
     def keep_object(self, source: SourceState, output: str) -> None:
-        """Store an object with what its compilers printed. Also remember a fallback."""
+        """Store an object with what its compilers printed. Also store its noted fallback."""
+        command, toolkit = source.compile, source.extension.toolkit
 
         def observe(files: Files) -> list[Manifest]:
             if not (read := self._inputs(source.depfiles, parse_depfile)):
                 raise UncacheableError("no full list of its inputs was made")
-            installed = [one.root for one in (self._framework, source.extension.toolkit) if one]
-            return compile_manifest(
-                source.compile, read, files, installed, clock_is_fixed=self._clock_is_fixed
+            search_path, framework = self._search_paths.of(command), self._plan.framework
+            is_fixed = self._environment.get("SOURCE_DATE_EPOCH") is not None
+            scan = IncludeScan(
+                command, search_path, framework, toolkit, files, self._changes, is_fixed
             )
+            return scan.manifests(read)
 
-        self._keep(source, source.key, output, observe)
-        if source.fell_back and source.key and self._lookup:
-            self._lookup.store.put("fallbacks", _fallback_key(source.key), source.compile.source)
+        kept = self._keep(source, source.key, output, observe)
+        reason = self._fallback_reasons.get(source, "it failed" if source.fell_back else None)
+        if reason and kept and source.key and self._lookup:
+            # It outlasts edits to the source, so that each doesn't pay for a failed attempt again.
+            others = [m.map_paths(lambda p: None if p == command.source else p) for m in kept]
+            fallback = CachedResult(b"%d" % time.time(), reason, others)
+            self._lookup.keep("fallbacks", _fallback_key(source.key), toolkit, fallback)
 
     def keep_binary(self, state: ExtensionState, output: str) -> None:
         """Store a binary with what its linker printed."""
 
         def observe(files: Files) -> list[Manifest]:
             traced = self._inputs([trace_file(state.staged)], parse_link_trace)
-            return [link_manifest(state.extension.link, traced, files)]
+            library_path = self._environment.get("LIBRARY_PATH")
+            return [link_manifest(state.extension.link, traced, files, library_path)]
 
         self._keep(state, self._key(state), output, observe)
 
+    def remember_fallback(self, source: SourceState, reason: str) -> None:
+        """Note why the fast path failed for a source. It is stored if the plain compile is."""
+        self._fallback_reasons[source] = reason
+
+    def remembered_fallback(self, source: SourceState) -> str | None:
+        """Why the fast path failed for this source lately, with the same flags and headers."""
+        if not (source.key and self._lookup) or self._plan.force:
+            return None
+        found = self._lookup.fetch("fallbacks", _fallback_key(source.key), source.extension.toolkit)
+        if isinstance(found, Miss) or not 0 <= time.time() - int(found.payload) < _FALLBACK_LASTS:
+            return None
+        return found.output
+
     def has_fallen_back(self, source: SourceState) -> bool:
-        """Whether the fast path failed for this source in an earlier build."""
-        if not (source.key and self._lookup):
-            return False
-        return self._lookup.store.get("fallbacks", _fallback_key(source.key)) is not None
+        return self.remembered_fallback(source) is not None
 
     def step_cache(self, source: SourceState) -> tuple[str, str] | None:
         """For steps that cache their own outputs: the folder, and what all their keys share."""
-        if not (source.key and self._lookup):
+        if not (source.key and self._lookup) or self._plan.force:
             return None
+        self._lookup.store.has_grown = True  # by steps that run in other processes
         # Each step adds its own command and input, which take the place of these two parts.
         return str(self._lookup.store.top), source.key.without(keys.SOURCE, keys.FLAGS).digest
 
@@ -105,7 +132,7 @@ class CacheSession:
             if store.has_grown:
                 store.prune(size_limit)
             if store.write_error is not None:
-                self._reporter.info(f"not caching in {store.top}: {store.write_error.strerror}")
+                self._reporter.notice(f"not caching in {store.top}: {store.write_error.strerror}")
 
     def _inputs(self, lists: Iterable[str], parse: Callable[[str], list[str]]) -> list[str]:
         """The paths that these files list, less the build's own temporary files."""
@@ -114,26 +141,29 @@ class CacheSession:
 
     def _key(self, state: _State, mode: str = "") -> Key | None:
         """The key of a source's object or an extension's binary, if it can be cached."""
-        if not self._keys:
+        if self._lookup is None:
             return None
+        maker = CommandKeys(self._lookup.files, self._plan.framework, self._environment)
         try:
             if isinstance(state, SourceState):
-                return self._keys.for_compile(state.compile, state.extension.name, mode)
-            return self._keys.for_link(state.extension, [source.object for source in state.sources])
+                return maker.for_compile(state.compile, state.extension.name, mode)
+            return maker.for_link(state.extension, [source.object for source in state.sources])
         except UncacheableError as reason:
             self._report_uncacheable(state, reason)
             return None
 
     def _fetch(self, state: _State, key: Key | None, doing: str) -> bool:
-        if not (key and self._lookup):
+        if not (key and self._lookup) or self._plan.force:
             return False
-        found = self._lookup.fetch(*_kind_and_path(state), key, state.extension.toolkit)
-        if isinstance(found, Hit):
-            self._reporter.tool_output(found.output)
-            self._manifests[state] = [Manifest(dict(key.files)), *found.manifests]
-        else:
+        kind, path = _kind_and_path(state)
+        found = self._lookup.fetch(kind, key, state.extension.toolkit)
+        if isinstance(found, Miss):
             self._reporter.detail(f"{doing}: {found.reason}")
-        return isinstance(found, Hit)
+            return False
+        Path(path).write_bytes(found.payload)
+        self._reporter.tool_output(found.output)
+        self._manifests[state] = [Manifest(dict(key.files)), *found.manifests]
+        return True
 
     def _keep(
         self,
@@ -141,18 +171,28 @@ class CacheSession:
         key: Key | None,
         output: str,
         observe: Callable[[Files], list[Manifest]],
-    ) -> None:
-        if key and self._lookup:
-            try:
-                toolkit = state.extension.toolkit
-                kept = self._lookup.keep(*_kind_and_path(state), key, toolkit, output, observe)
-                self._manifests[state] = [Manifest(dict(key.files)), *kept]
-            except UncacheableError as reason:
-                self._report_uncacheable(state, reason)
+    ) -> list[Manifest]:
+        """Store what was made, and return the manifests that `observe` gives, if it is cached."""
+        if not (key and self._lookup):
+            return []
+        kind, made = _kind_and_path(state)
+        files = Files(self._plan.root, self._lookup.digests)  # with the folders as they are now
+        try:
+            result = CachedResult(Path(made).read_bytes(), output, observe(files))
+            manifests = [Manifest(dict(key.files)), *result.manifests]
+            paths = (files.full(path) for manifest in manifests for path in manifest.paths())
+            if changed := self._changes.first_changed(paths):
+                raise UncacheableError(f"{changed} changed during the build")
+        except (UncacheableError, OSError) as reason:
+            self._report_uncacheable(state, reason)
+            return []
+        self._lookup.keep(kind, key, state.extension.toolkit, result)
+        self._manifests[state] = manifests
+        return result.manifests
 
-    def _report_uncacheable(self, state: _State, reason: UncacheableError) -> None:
+    def _report_uncacheable(self, state: _State, reason: Exception) -> None:
         name = state.compile.source if isinstance(state, SourceState) else state.extension.name
-        self._reporter.detail(f"not caching {name}: {reason}")
+        self._reporter.notice(f"not caching {name}: {reason}")
 
 
 def _kind_and_path(state: _State) -> tuple[str, str]:
@@ -162,6 +202,21 @@ def _kind_and_path(state: _State) -> tuple[str, str]:
     )
 
 
-def _fallback_key(key: Key) -> str:
-    """Leave the source's contents out, so that an edit doesn't pay for a failed attempt again."""
-    return digest_of([key.name, key.without(keys.SOURCE).digest])
+def _fallback_key(key: Key) -> Key:
+    name = f"fallback of {key.name}"
+    return Key(name, {**key.parts, keys.SOURCE: name}, {})
+
+
+def _known_paths(plan: BuildPlan, environment: Environment) -> Iterator[str]:
+    """The paths that the plan and the environment show the build may read."""
+    arguments = {"."}
+    for value in environment.read_by_compilers().values():
+        arguments.update(value.split(os.pathsep))
+    for extension in plan.extensions:
+        link = extension.link
+        arguments.update(link.leading_flags, link.trailing_flags, link.linker.programs)
+        for command in extension.compiles:
+            arguments.update(command.flags, command.verbatim_flags, command.compiler.programs)
+            arguments.update([os.path.dirname(command.source), *command.depends])
+    paths = (os.path.join(plan.root, path) for path in possible_paths(arguments))
+    return filter(os.path.exists, paths)

@@ -76,8 +76,10 @@ _TABLE = {
     r"--?pedantic-errors": Trait.WERROR,
     r".*=native|-x .*|-Xassembler .*|-fplugin.*|-fsanitize.*list=.*": Trait.LOCAL,
     r"""@.* | .*__(?:DATE|TIME|TIMESTAMP)__.* | -M[MDFTQ]*(?:\ .*)? | --?(?:save-temps|time)(?:=.*)?
-      | -(?:-sysroot|isysroot|specs|iprefix|iwithprefix\w*|include-pch)\ .* | --?coverage
-      | -gsplit-dwarf.* | -Xlinker\ (?:@|--?(?:Map|sysroot)\b).*
+      | -(?:isysroot|specs|include-pch|Xclang)\ .* | --sysroot\ (?!/$).* | --?coverage | -remap
+      | -gsplit-dwarf.* | -X(?:linker|assembler)\ @.* | -L\ (?:=|\$SYSROOT).*
+      | -Xlinker\ --?(?:Map\b|dependency-file|sysroot(?!=/$)).*
+      | --(?:config|embed-dir)\b.* | -wrapper | -ivfsoverlay.*
       | -B\ (?!(?:static|dynamic|symbolic.*|.*/compiler_compat/?)$).*
       | -f(?:profile|auto-profile|test-coverage|branch-prob|dump|stack-usage|time-trace|modules).*
     """: Trait.UNTRACKED,

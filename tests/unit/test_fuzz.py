@@ -13,8 +13,8 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from projects import kernel, run, section, toolkit
 
-from cuda_build_ext._cache import include_scan
 from cuda_build_ext._cache.depfiles import parse_depfile, parse_link_trace
+from cuda_build_ext._cache.source_scan import scan_code
 from cuda_build_ext._cli.inspect.artifact import Library
 from cuda_build_ext._fastpath.dry_run import UnexpectedStepsError, parse_dry_run
 from cuda_build_ext._fastpath.tree_shake import UnreadableError, tree_shake
@@ -211,7 +211,7 @@ def test_binaries(real, data):
     "unit",
     ["(", "{", "<", '"', "\\", " ", "a", "a::", "#", 'R"(', "template<", "struct a:", "cospi "],
 )
-def test_long_runs_of_one_thing(unit, tmp_path):
+def test_long_runs_of_one_thing(unit):
     """Where a pattern backtracks, these take minutes."""
     text = unit * (200_000 // len(unit))
     with survives(UnreadableError):
@@ -224,8 +224,7 @@ def test_long_runs_of_one_thing(unit, tmp_path):
         ArchList.parse(text[:10_000])
     with survives(BuildError):
         BuildRecord.from_json(text.replace("(", "["))
-    (tmp_path / "a.h").write_text(text)
     with survives():
-        assert not include_scan._scan(str(tmp_path / "a.h"), unit).names
+        assert not scan_code(text.encode()).includes
         assert len(parse_depfile(f"a: {text}")) <= len(text)
         parse_link_trace(text), first_error(text), diagnose(text)

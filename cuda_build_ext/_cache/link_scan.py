@@ -1,0 +1,64 @@
+"""Work out the manifest of a link that has just run.
+
+The linker's trace lists libraries and objects, but neither scripts nor the places where it looked
+in vain. Linkers also have many spellings for each option. So every argument, and every name in a
+linker script, counts as a possible file, library and folder to search.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+
+from .._model.plan import LinkCommand
+from .command_keys import possible_paths
+from .manifest import Files, Manifest, UncacheableError
+
+_READS_FILES = re.compile(r"\b(?:INPUT|GROUP|INCLUDE|SEARCH_DIR|STARTUP|SECTIONS)\b")
+_SCRIPT_TOKEN = re.compile(r'/\*.*?(?:\*/|\Z)|"([^"]*)"|([^\s(),;{}"]+)', re.DOTALL)
+
+
+def link_manifest(
+    link: LinkCommand, traced: Iterable[str], files: Files, library_path: str | None
+) -> Manifest:
+    """Make a link's manifest from what the linker says it opened, and from `LIBRARY_PATH`."""
+    opened = [path for path in traced if files.digest(path)]
+    if not opened:
+        raise UncacheableError("the linker didn't list its inputs")
+    manifest = Manifest(contents=files.contents(opened))
+    folders = {"", *link.linker.library_dirs, *(library_path or "").split(os.pathsep)}
+    names = set(map(os.path.basename, opened))
+    arguments = [*link.leading_flags, *link.trailing_flags, *(link.device_link_flags or ())]
+    examined: set[str] = set()
+    while arguments:
+        for path in possible_paths(arguments):
+            if path.startswith("@"):
+                raise UncacheableError(f"it has the flag {path}")
+            full = files.full(path)
+            names |= {path} if path == full else {path, f"lib{path}.so", f"lib{path}.a"}
+            if not os.path.isfile(full) and (path == full or os.path.lexists(full)):
+                folders.add(path)
+        for folder in sorted(folders):
+            files.record_search(manifest, folder, names)
+        # Scripts and nvlink's inputs aren't in the trace, so every candidate counts as read.
+        manifest.contents |= files.contents(manifest.existing_files())
+        arguments = []
+        for path in sorted(manifest.contents.keys() - examined):
+            examined.add(path)
+            arguments += _named_by(path, files)
+    return manifest
+
+
+def _named_by(path: str, files: Files) -> list[str]:
+    """If the file is a linker script that can read others: its tokens, and its own folder."""
+    with open(files.full(path), "rb") as file:
+        if (start := file.read(7)) == b"!<thin>":
+            raise UncacheableError(f"{path} is a thin archive")
+        script = (
+            "" if start.startswith((b"\x7fELF", b"!<arch>")) else os.fsdecode(start + file.read())
+        )
+    if "\0" in script or not _READS_FILES.search(script):
+        return []
+    tokens = (quoted or bare for quoted, bare in _SCRIPT_TOKEN.findall(script))
+    return [os.path.dirname(path), *tokens]

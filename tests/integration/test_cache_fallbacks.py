@@ -1,0 +1,63 @@
+"""The note that the fast path failed for a source lapses when a new attempt could succeed."""
+
+import os
+import shutil
+import tempfile
+import time
+from dataclasses import replace
+
+from projects import run
+
+from cuda_build_ext._cache.store import Store
+from cuda_build_ext._context import current_context
+from cuda_build_ext._engine.cache_session import CacheSession
+from cuda_build_ext._engine.state import SourceState
+from cuda_build_ext._model.plan import BuildPlan
+from cuda_build_ext._model.spec import ExtensionSpec
+from cuda_build_ext._pipeline import plan_extension
+
+
+def test_a_remembered_fallback_outlasts_only_edits_to_its_source(project, tmp_path, monkeypatch):
+    context, root = current_context(), str(project.root)
+    spec = ExtensionSpec("ext", "ext.so", ("a.cpp",), ("first", "last"), uses_framework=False)
+
+    def start(spec=spec, mode="fast", force=False):
+        extension = plan_extension(spec, root, context)
+        scratch = tempfile.mkdtemp(dir=tmp_path)
+        plan = BuildPlan(root, (extension,), None, force=force)
+        store = Store(project.cache)
+        session = CacheSession(store, plan, scratch, context.environment, context.reporter)
+        source = SourceState(extension.compiles[0], extension, scratch)
+        session.fetch_object(source, mode)
+        return session, source
+
+    def is_remembered(**arguments):
+        session, source = start(**arguments)
+        reason = session.remembered_fallback(source)
+        assert reason in (None, "the reason")
+        return reason is not None
+
+    project.write("last/n.h", "")
+    project.write("a.cpp", "#include <n.h>\n")
+    session, source = start()
+    source.depfiles = (os.path.join(source.folder, "a.d"),)
+    session.remember_fallback(source, "the reason")
+    command = [source.compile.program, *source.compile.flags, "-c", "a.cpp", "-o", source.object]
+    run([*command, "-MD", "-MF", source.depfiles[0]], cwd=root)
+    session.keep_object(source, "")
+
+    project.write("a.cpp", "#include <n.h>\nint edited;")
+    assert is_remembered()
+    assert not is_remembered(force=True)
+    assert not is_remembered(mode="another release's fast path")
+    assert not is_remembered(spec=replace(spec, macros=("-DOTHER",)))
+    project.write("first/n.h", "")
+    assert not is_remembered()
+    shutil.rmtree(project.root / "first")
+    project.write("last/n.h", "int mended;")
+    assert not is_remembered()
+    project.write("last/n.h", "")
+    assert is_remembered()
+    later = time.time() + 25 * 3600
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert not is_remembered()
