@@ -1,4 +1,4 @@
-"""Check that no other user can put code into a cache folder."""
+"""Check that a cache folder is fit to load code from, and make one when none is."""
 
 from __future__ import annotations
 
@@ -43,14 +43,38 @@ def _is_private_group(group_id: int) -> bool:
     return False
 
 
-@functools.cache
+def allows_running(path: str | Path) -> bool:
+    """Whether code can be run from here, which a `noexec` mount forbids."""
+    try:
+        return not os.statvfs(path).f_flag & os.ST_NOEXEC
+    except OSError:
+        return True  # whatever uses the path will name what is wrong with it
+
+
 def private_folder() -> str:
     """A folder that lasts as long as this process, for when no cache can be used."""
+    return _private_folder(os.getpid())
+
+
+@functools.cache
+def _private_folder(owner: int) -> str:
     import atexit
     import shutil
+    import subprocess
     import tempfile
 
-    folder, owner = tempfile.mkdtemp(prefix="cuda-build-ext-"), os.getpid()
+    usual = tempfile.gettempdir()
+    usable = (path for path in (usual, "/tmp", "/var/tmp", "/dev/shm") if os.access(path, os.W_OK))
+    parent = next(filter(allows_running, usable), usual)
+    folder = tempfile.mkdtemp(prefix="cuda-build-ext-", dir=parent)
+    # No handler runs after SIGKILL or os._exit. So a shell waits in the background for the end of a
+    # pipe that this process and its forks keep open.
+    waits, _stays_open = os.pipe()
+    with contextlib.suppress(OSError), open(waits, "rb") as stdin:
+        script = 'exec 3<&0; (read _ <&3; command -p rm -rf -- "$0") &'
+        quiet = subprocess.DEVNULL
+        shell = ["/bin/sh", "-c", script, folder]
+        subprocess.call(shell, stdin=stdin, stdout=quiet, stderr=quiet, start_new_session=True)
 
     @atexit.register
     def remove() -> None:

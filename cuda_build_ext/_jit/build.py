@@ -3,33 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
-import re
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from .. import _pipeline as pipeline
 from .._cache import permissions
-from .._cache.manifest import Manifest
-from .._cache.store import digest_of
+from .._cache.file_hashes import FileHashes
+from .._cache.manifest import Files, Manifest
+from .._cache.store import Store, digest_of
 from .._console.reporter import Reporter
 from .._context import BuildContext
 from .._model.arch import format_list
-from .._model.errors import BuildError, CompileError
+from .._model.errors import BuildError, CompileError, SettingError
 from .._model.nvcc_args import parse_nvcc_args
 from .._model.plan import ExtensionPlan
 from .._model.spec import BuildRequest, ExtensionSpec
 from .._model.toolchain import Framework, Gpu
 from .._select.targets import TARGET_OPTIONS
+from .._steps.diagnostics import write_error
 from .._steps.scratch import publish, temporary_folder
 from .cache import JitCache
 from .elf_patch import unshare_statics
+from .lock import locked
 from .request import JitRequest
-
-_SHARED_LIBRARY = re.compile(r"\.so(?:\.\d+)*$")
+from .tools import PACKAGE, question_for
 
 
 def build_once(jit_cache: JitCache, reporter: Reporter) -> Path:
@@ -41,101 +41,123 @@ def build_once(jit_cache: JitCache, reporter: Reporter) -> Path:
     environment, settings = jit_cache.environment, jit_cache.settings
     build_id = digest_of([jit_cache.key.digest, jit_cache.users_list, jit_cache.tools])
     earlier = store.get("failures", build_id)
-    with _locked(store.prepare("locks", build_id), request.name, reporter) as has_waited:
+    with locked(store.prepare("locks", build_id), request.name, reporter) as has_waited:
         if library := jit_cache.find():
             return library
         failure = store.get("failures", build_id)
         if has_waited and failure and (earlier is None or failure.about != earlier.about):
             raise CompileError(f"{failure.about['message']}\n(it failed in another process)")
         framework = request.framework(environment, settings)
-        gpus = [Gpu(*gpu) for gpu in request.gpus()]
+        gpus = None if request.known_gpus is None else [Gpu(*gpu) for gpu in request.known_gpus]
         try:
             return _build(jit_cache, BuildContext(environment, settings, reporter, framework, gpus))
         except CompileError as error:
             # The token tells this failure from an earlier one with the same message.
             store.put("failures", build_id, {"message": str(error), "token": os.urandom(8).hex()})
+            store.prune(settings.cache_size)
             raise
+        except OSError as error:
+            raise write_error(error) from error
 
 
-@contextlib.contextmanager
-def _locked(path: Path | None, name: str, reporter: Reporter) -> Iterator[bool]:
-    """Hold a lock file, and yield whether it had to wait. A killed process loses its lock."""
-    has_waited = False
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # a read-only folder, or one without locks
-            if path is not None:
-                file = stack.enter_context(path.open("a+"))
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    file.seek(0)
-                    holder = file.read().strip() or "another process"
-                    reporter.notice(f"waiting for {holder}, which is compiling {name}")
-                    has_waited = True
-                    fcntl.flock(file, fcntl.LOCK_EX)
-                # A child forked meanwhile shares the lock, so closing the file may not free it.
-                stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
-                file.truncate(0)
-                print(f"process {os.getpid()} on {os.uname().nodename}", file=file, flush=True)
-        yield has_waited
+def _without_compiler(jit_cache: JitCache, error: BuildError, reporter: Reporter) -> Path:
+    """Handle a build with no tools that fit: use a kept library if only its tools are in doubt."""
+    name, folder = jit_cache.request.name, jit_cache.store.top
+    if not isinstance(error, SettingError):
+        if library := jit_cache.find(can_compile=False):
+            reporter.warn(
+                f"loading the kept build of {name}, as it can't be rebuilt: {error.summary}"
+            )
+            return library
+        if jit_cache.has_older_build():
+            error.details += (
+                f"{folder} has a build of {name} by another release of cuda-build-ext, which this "
+                "one doesn't use; load it once more where there is a compiler",
+            )
+    raise error
 
 
 def _build(jit_cache: JitCache, context: BuildContext) -> Path:
     """Run the pipeline in a temporary folder, and put its library into the JIT cache."""
-    request, words = jit_cache.request, context.environment.words
+    request = jit_cache.request
     with temporary_folder() as staging:
         root = _source_folder(request, staging)
-        spec = request.spec((*request.sources, *request.inline), context)
-        spec = replace(
-            spec,
-            output=os.path.join(staging, request.filename),
-            base_flags=("-fPIC", *spec.base_flags, *words("CFLAGS")),
-            base_link_flags=(*spec.base_link_flags, *words("LDFLAGS")),
-        )
+        try:
+            spec = _spec(request, context, os.path.join(staging, request.filename))
+            pipeline.plan_extension(spec, root, context)  # to see whether there are tools that fit
+        except BuildError as error:
+            return _without_compiler(jit_cache, error, context.reporter)
         summary = pipeline.build(BuildRequest(root, (spec,)), context)
         unshare_statics(spec.output)
         digest = digest_of(Path(spec.output).read_bytes())
         jit_cache.store.prune(context.settings.cache_size)
-        library = _publish_library(spec.output, jit_cache, digest)
+        library = _publish_library(Path(spec.output), jit_cache, digest)
         if folder := request.build_directory:  # where torch's loader would have left them
             for path in (spec.output, *(os.path.join(root, name) for name in request.inline)):
-                with contextlib.suppress(OSError):
-                    publish(path, os.path.join(folder, os.path.basename(path)))
+                _leave_copy(path, Path(folder, os.path.basename(path)))
     extension, manifests = summary.built[spec.name], summary.manifests[spec.name]
     if manifests is not None:
         about = {
             "digest": digest,
             "archs": "" if _flags_name_targets(spec, extension) else format_list(extension.archs),
-            "is_portable": context.users_list is None and not context.gpus,
+            "is_portable": bool(extension.archs) and not (context.users_list or context.gpus),
             "toolchain": _toolchain_paths(extension, context.framework),
+            "question": question_for(extension, context.framework),
         }
+        manifests = [*manifests, _own_code(jit_cache.store)]
         jit_cache.put(about, _merged(manifests, root, is_temporary=bool(request.inline)))
     return library
 
 
+def _spec(request: JitRequest, context: BuildContext, output: str) -> ExtensionSpec:
+    """The framework's description of the library, with the flags that every load gets."""
+    spec = request.spec((*request.sources, *request.inline), context)
+    cflags, ldflags = map(context.environment.words, ("CFLAGS", "LDFLAGS"))
+    return replace(
+        spec,
+        output=output,
+        base_flags=("-fPIC", *spec.base_flags, *cflags),
+        base_link_flags=(*spec.base_link_flags, *cflags, *ldflags),  # -fopenmp is needed in both
+    )
+
+
 def _source_folder(request: JitRequest, staging: str) -> str:
     """Return the folder to compile in. Inline sources are written into a new one."""
+    if missing := [source for source in request.sources if not os.path.isfile(source)]:
+        raise BuildError(f"{request.name}: the source {missing[0]} does not exist")
     if not request.inline:
-        root = os.path.commonpath([os.path.dirname(source) for source in request.sources])
-        if not os.path.isdir(root):
-            raise BuildError(f"{request.name}: the source {request.sources[0]} does not exist")
-        return root
+        return os.path.commonpath([os.path.dirname(source) for source in request.sources])
     os.mkdir(root := os.path.join(staging, "sources"))
     for name, code in request.inline.items():
         Path(root, name).write_text(code, encoding="utf-8")
     return root
 
 
-def _publish_library(built: str, jit_cache: JitCache, digest: str) -> Path:
+def _publish_library(built: Path, jit_cache: JitCache, digest: str) -> Path:
     """Copy a library into the JIT cache, or if that fails, into this process's own folder."""
     library = jit_cache.library_path(digest)
     with contextlib.suppress(OSError):
         if jit_cache.store.prepare_folder(library.parent):
-            publish(built, str(library))
+            publish(str(built), str(library))
             return library
+    return copy_to_private_folder(built, library)
+
+
+def copy_to_private_folder(source: Path, library: Path) -> Path:
+    """Copy `source` into this process's own folder, under the digest and name of `library`."""
     private = Path(permissions.private_folder(), *library.parts[-2:])
-    publish(built, str(private))
+    if not private.exists():
+        publish(str(source), str(private))
     return private
+
+
+def _leave_copy(source: str, destination: Path) -> None:
+    """Copy a file for the user. If the disk is full, leave no older copy in its place."""
+    try:
+        publish(source, str(destination))
+    except OSError:
+        with contextlib.suppress(OSError):
+            destination.unlink()
 
 
 def _flags_name_targets(spec: ExtensionSpec, extension: ExtensionPlan) -> bool:
@@ -145,19 +167,23 @@ def _flags_name_targets(spec: ExtensionSpec, extension: ExtensionPlan) -> bool:
 
 
 def _merged(manifests: Iterable[Manifest], root: str, *, is_temporary: bool) -> Manifest:
-    """Merge the steps' manifests into one with absolute paths.
-
-    It leaves out files in a temporary `root`, and shared libraries, which each load finds anew.
-    """
+    """Merge the steps' manifests, with absolute paths. Files in a temporary `root` are left out."""
 
     def lasting(path: str) -> str | None:
-        is_left_out = _SHARED_LIBRARY.search(path) or (is_temporary and not os.path.isabs(path))
-        return None if is_left_out else os.path.join(root, path)
+        return None if is_temporary and not os.path.isabs(path) else os.path.join(root, path)
 
     merged = Manifest()
     for manifest in manifests:
         merged.update(manifest.map_paths(lasting))
     return merged
+
+
+def _own_code(store: Store) -> Manifest:
+    """This package's files, as inputs: they hold the fast path and the rules of planning."""
+    files = Files(os.sep, digests := FileHashes(store))
+    manifest = Manifest(files.contents(map(str, Path(PACKAGE).rglob("*.py"))))
+    digests.save()
+    return manifest
 
 
 def _toolchain_paths(extension: ExtensionPlan, framework: Framework | None) -> list[str]:

@@ -7,21 +7,26 @@ from __future__ import annotations
 
 import marshal
 import os
+import re
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._cache.file_hashes import FileHashes, is_settled
-from .._cache.keys import TOOL_VARIABLES, load_key
+from .._cache.keys import RULES_VERSION, TOOL_VARIABLES, load_key
 from .._cache.store import Entry, Store, digest_of
 from .._config.environment import Environment
 from .._config.settings import Settings
-from .._model.arch import ArchList, can_run
+from .._model.arch import Arch, ArchList, can_run
+from .._version import __version__
 from .request import JitRequest
+from .tools import PACKAGE, locate_tools
 
 if TYPE_CHECKING:
     from .._cache.manifest import Manifest
 
+_RELEASE = f"{__version__} {RULES_VERSION}"
 _NEXT_FOLDER = b"\0\0"
 _NO_FILE = (0, 0, 0, 0)
 
@@ -42,26 +47,43 @@ class JitCache:
         self.users_list = (environment.users_list(settings.archs) or [None])[0]
         self.tools = {name: value for name in TOOL_VARIABLES if (value := environment.get(name))}
 
-    def find(self) -> Path | None:
-        """Return a library that is up to date, undamaged and fit for this machine's GPUs."""
+    def find(self, *, can_compile: bool = True) -> Path | None:
+        """Return a library that is up to date, undamaged and fit for this machine's GPUs.
+
+        Where no compiler is found, or `can_compile` is False, the tools that made it don't count.
+        """
         for entry in self.store.variants("loads", self.key.digest):
             about = entry.about
-            has_same_tools = self.tools.items() <= about["tools"].items()
-            if has_same_tools and self._has_targets(about) and self._is_up_to_date(entry):
-                library = self.library_path(about["digest"])
-                if _is_intact(library, about["digest"]):
-                    self.store.mark_used(entry.path)
-                    self.store.mark_used(library)
-                    return library
+            if not (self.tools.items() <= about["tools"].items() and self._has_targets(about)):
+                continue
+            located = self._locate(about["question"]) if can_compile else None
+            if located and (located, self.tools) != (about["located"], about["tools"]):
+                continue
+            library = self.library_path(about["digest"])
+            if self._is_up_to_date(entry, bool(located)) and _is_intact(library, about["digest"]):
+                self.store.mark_used(entry.path)
+                self.store.mark_used(library)
+                return library
         return None
+
+    def has_older_build(self) -> bool:
+        """Whether another release of this package has left a library of this name."""
+        abouts = (entry.about for entry in self.store.entries("loads"))
+        return any(a["file"] == self.request.filename and a.get("by") != _RELEASE for a in abouts)
 
     def library_path(self, digest: str) -> Path:
         return self.store.folder / "libraries" / digest[:24] / self.request.filename
 
     def put(self, about: Mapping[str, Any], manifest: Manifest) -> None:
         """Record a build. The entry's payload lists the manifest's paths, for `_stamp`."""
-        about = {**about, "file": self.request.filename, "list": self.users_list}
-        about["tools"] = self.tools
+        about = {
+            **about,
+            "file": self.request.filename,
+            "list": self.users_list,
+            "tools": self.tools,
+            "located": self._locate(about["question"]),
+            "by": _RELEASE,
+        }
         about["variant"] = variant = digest_of([about, vars(manifest)])[:16]
         names: dict[str, list[str]] = {folder: [os.curdir] for folder in manifest.absent}
         for folder, name in map(os.path.split, {**manifest.contents, **manifest.is_file}):
@@ -78,34 +100,54 @@ class JitCache:
             return False
         if self.users_list is not None and "native" not in self.users_list.lower():
             return True
-        if not (gpus := self.request.gpus()):  # "portable": built for all the framework's targets
+        if not self._gpus:  # "portable" means built for all the framework's targets
             return bool(about["is_portable"])
         built = ArchList.parse(about["archs"]).archs
-        return all(any(can_run(arch, gpu) for arch in built) for _, gpu in gpus)
+        return all(any(can_run(arch, gpu) for arch in built) for gpu in self._gpus)
 
-    def _is_up_to_date(self, entry: Entry) -> bool:
+    @cached_property
+    def _gpus(self) -> list[Arch]:
+        if self.request.known_gpus is not None:
+            return [arch for _, arch in self.request.known_gpus]
+        from .gpus import visible_archs
+
+        return visible_archs(self.environment, self.store)
+
+    def _locate(self, question: Mapping[str, Any]) -> list[object] | None:
+        return locate_tools(question, self.environment, self.settings)
+
+    def _is_up_to_date(self, entry: Entry, can_compile: bool) -> bool:
         """Check a build's inputs. While none has been touched, the last full check stands."""
         variant = entry.about["variant"]
         stamp, is_lasting = _stamp(entry.payload)
-        checked = self.store.get("stamps", variant)
+        stamp_key = variant if can_compile else f"{variant}-runtime"
+        checked = self.store.get("stamps", stamp_key)
         if checked is not None and checked.about == stamp:
             return True
         stored = self.store.get("witnesses", variant)
-        if stored is None or not self._check_in_full(stored.about, tuple(entry.about["toolchain"])):
+        optional = None if can_compile else tuple(entry.about["toolchain"])
+        if stored is None or not self._check_in_full(stored.about, optional):
             return False
         if is_lasting:
-            self.store.put("stamps", variant, stamp)
+            self.store.put("stamps", stamp_key, stamp)
         return True
 
-    def _check_in_full(self, stored: Mapping[str, Any], toolchain: tuple[str, ...]) -> bool:
-        """Check a manifest by contents. A runtime image may lack the files under `toolchain`."""
+    def _check_in_full(self, stored: Mapping[str, Any], optional: tuple[str, ...] | None) -> bool:
+        """Check a manifest by contents.
+
+        `optional` is given for an image that can't compile, and lists the folders of files that it
+        may lack. Its shared libraries and its copy of this package may differ too.
+        """
         from .._cache.manifest import Files, Manifest
 
-        manifest = Manifest(**stored).map_paths(
-            lambda path: None if path.startswith(toolchain) and not os.path.exists(path) else path
-        )
-        digests = FileHashes(self.store)
-        stale_reason = Files(os.sep, digests).stale_reason(manifest)
+        def needed_to_run(path: str) -> str | None:
+            is_left_out = path.startswith(optional or ()) and not os.path.exists(path)
+            may_differ = path.startswith(f"{PACKAGE}/") or re.search(r"\.so(?:\.\d+)*$", path)
+            return None if is_left_out or may_differ else path
+
+        manifest, digests = Manifest(**stored), FileHashes(self.store)
+        checked = manifest if optional is None else manifest.map_paths(needed_to_run)
+        stale_reason = Files(os.sep, digests).stale_reason(checked)
         digests.save()
         return stale_reason is None
 

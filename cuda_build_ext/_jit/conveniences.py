@@ -6,12 +6,13 @@ import os
 import sys
 import time
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from .._model.errors import BuildError, SettingError
-from .api import EXTENSION_HEADER, Functions, bindings, load, load_inline
+from .api import EXTENSION_HEADER, Functions, bindings, load, load_inline, needs_torchs_loader
 from .request import Folder, Paths, absolute
-from .torch import Options, imported_torch, load_extension, visible_gpus
+from .torch import Options, imported_torch, known_gpus, load_extension
 
 _OPTIMISE = "-O3"
 _VERBOSITIES = ("none", "brief", "full")
@@ -47,23 +48,24 @@ def compile_inline(
     started = time.monotonic()
     if "PYBIND11_MODULE" in cuda_source + cpp_source:
         functions = None
+    inline = partial(
+        load_inline,
+        extra_cflags=[_OPTIMISE],
+        extra_cuda_cflags=[_OPTIMISE],
+        build_directory=build_directory,
+        verbose=verbose,
+    )
     if cpp_source.strip():
-        module = load_inline(
-            name,
-            cpp_source,
-            cuda_source,
-            functions=functions,
-            extra_cflags=_OPTIMISE,
-            extra_cuda_cflags=_OPTIMISE,
-            build_directory=build_directory,
-            verbose=verbose,
-        )
+        module = inline(name, cpp_source, cuda_source, functions=functions)
     else:
         if functions is None and "PYBIND11_MODULE" not in cuda_source:
             raise SettingError(f"{name} would export nothing", fix="pass functions=[…]")
         code = "\n".join([EXTENSION_HEADER, cuda_source, *bindings(functions), ""])
-        options = Options(cuda_cflags=(_OPTIMISE,))
-        module = load_extension(name, (), {"cuda.cu": code}, options, build_directory, verbose)
+        if needs_torchs_loader():
+            module = inline(name, "", code)
+        else:
+            options = Options(cuda_cflags=(_OPTIMISE,))
+            module = load_extension(name, (), {"cuda.cu": code}, options, build_directory, verbose)
     if verbose:
         print(f"{name} is ready after {time.monotonic() - started:.2f} s")
     return module
@@ -81,8 +83,11 @@ def get_cuda_info() -> dict[str, Any]:
     from .._context import current_context
     from .._model.toolchain import Gpu
 
-    torch, gpus = imported_torch(), visible_gpus()
-    context = replace(current_context(quiet=True), known_gpus=[Gpu(*gpu) for gpu in gpus])
+    torch, known = imported_torch(), known_gpus()
+    context = current_context(quiet=True)
+    if known is not None:
+        context = replace(context, known_gpus=[Gpu(*gpu) for gpu in known])
+    gpus = context.gpus
     try:
         targets = context.targets().flags
     except BuildError as error:
@@ -95,8 +100,8 @@ def get_cuda_info() -> dict[str, Any]:
         "extra_cuda_cflags": [_OPTIMISE, *targets],
     }
     if gpus:
-        name, arch = gpus[torch.cuda.current_device()]
-        info.update(compute_capability=arch.capability, device_name=name)
+        gpu = gpus[torch.cuda.current_device() if known else 0]
+        info.update(compute_capability=gpu.arch.capability, device_name=gpu.name)
     return info
 
 

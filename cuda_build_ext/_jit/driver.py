@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -27,7 +26,6 @@ def build_or_load(request: JitRequest, open_library: Callable[[Path], Any]) -> A
     is_quiet = not (is_verbose or environment.is_under_run)
     reporter = reporter_for(verbose=settings.verbose, quiet=is_quiet, tools=is_verbose)
     settings, folder = _choose_folders(request, environment, settings, reporter)
-    request = request._replace(gpus=functools.cache(request.gpus))
 
     def find_or_build(folder: str) -> Path:
         jit_cache = JitCache(folder, request, environment, settings)
@@ -35,6 +33,10 @@ def build_or_load(request: JitRequest, open_library: Callable[[Path], Any]) -> A
             from .build import build_once  # the whole pipeline, which a warm load must not import
 
             library = build_once(jit_cache, reporter)
+        if not permissions.allows_running(library):
+            from .build import copy_to_private_folder
+
+            library = copy_to_private_folder(library, library)
         if is_verbose:
             reporter.info(f"loading {library}")
         return library
@@ -96,5 +98,7 @@ def _choose_folders(
         settings = settings.updated({"cache": True, "cache_dir": permissions.private_folder()}, str)
     assert settings.cache_dir is not None
     chosen = request.build_directory or environment.get("TORCH_EXTENSIONS_DIR")
-    folder = chosen and os.path.abspath(os.path.join(os.path.expanduser(chosen), "cuda-build-ext"))
-    return settings, folder if folder and is_safe(folder) else settings.cache_dir
+    chosen = os.path.expanduser(chosen or "")  # with no home folder, a `~` stays as it is
+    folder = os.path.abspath(os.path.join(chosen, "cuda-build-ext"))
+    is_usable = chosen and not chosen.startswith("~") and is_safe(folder)
+    return settings, folder if is_usable else settings.cache_dir

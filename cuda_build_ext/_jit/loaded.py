@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -10,7 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-_lock = threading.RLock()
+# By process ID: a fork copies a lock as it is, even while another thread holds it.
+_locks: dict[int, threading.RLock] = {}
 # What loading gave, by the library's digest, which names its folder, and by the loading function.
 _loaded: dict[tuple[str, object], Any] = {}
 
@@ -20,7 +22,7 @@ def load_once(library: Path, open_library: Callable[[Path], Any]) -> Any:
 
     torch and TensorFlow end the process when an operator is registered twice.
     """
-    with _lock:
+    with _locks.setdefault(os.getpid(), threading.RLock()):
         if (key := (library.parent.name, open_library)) not in _loaded:
             _loaded[key] = open_library(library)
         return _loaded[key]

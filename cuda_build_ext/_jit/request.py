@@ -36,7 +36,8 @@ class JitRequest(NamedTuple):
     inline: Mapping[str, str]  # or source code, by file name
     framework: Callable[[Environment, Settings], Framework | None]
     spec: Callable[[tuple[str, ...], BuildContext], ExtensionSpec]  # given all sources' paths
-    gpus: Callable[[], Sequence[tuple[str, Arch]]]
+    # The GPUs' names and capabilities, if the framework has initialised CUDA and so can be asked.
+    known_gpus: Sequence[tuple[str, Arch]] | None = None
     build_directory: Folder = None
     verbose: bool = False
 

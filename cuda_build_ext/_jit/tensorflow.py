@@ -9,13 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._config.read import read_environment
 from .._model.arch import Arch, canonical
 from .._model.errors import BuildError, SettingError
 from .._model.release import Release
 from .._model.spec import ExtensionSpec, rpath_flags, uses_cuda
 from .._model.toolchain import Framework
-from .._probe.gpus import visible_gpus
 from .driver import build_or_load
 from .request import JitRequest, Strings, absolute, split_flags
 
@@ -67,7 +65,6 @@ def get_plugin(
         inline={},
         framework=lambda *_: _framework(tf),
         spec=partial(_spec, name, *flags, tf.sysconfig.get_link_flags()),
-        gpus=lambda: [(gpu.name, gpu.arch) for gpu in visible_gpus(read_environment())],
         verbose=verbose,
     )
     return build_or_load(request, _load_ops)

@@ -45,9 +45,14 @@ def imported_torch() -> Any:
     return torch
 
 
-def visible_gpus() -> list[tuple[str, Arch]]:
-    """The name and compute capability of each GPU that torch sees."""
+def known_gpus() -> list[tuple[str, Arch]] | None:
+    """Each GPU's name and compute capability, if torch has initialised CUDA already.
+
+    Asking it earlier would initialise CUDA, which the caller's forked children then couldn't use.
+    """
     cuda = imported_torch().cuda
+    if not cuda.is_initialized():
+        return None
     return [
         (cuda.get_device_name(number), Arch(*cuda.get_device_capability(number)))
         for number in range(cuda.device_count())
@@ -85,7 +90,7 @@ def load_extension(
         inline=inline,
         framework=_framework,
         spec=partial(_spec, name, options),
-        gpus=visible_gpus,
+        known_gpus=known_gpus(),
         build_directory=build_directory,
         verbose=verbose,
     )
@@ -124,7 +129,9 @@ def _spec(
         name=name,
         output="",
         sources=sources,
-        include_dirs=(*options.include_paths, sysconfig.get_path("include")),
+        include_dirs=options.include_paths,
+        system_include_dirs=(sysconfig.get_path("include"),),
+        system_includes=True,
         cxx_flags=options.cflags,
         nvcc_flags=options.cuda_cflags,
     )

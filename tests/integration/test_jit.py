@@ -4,58 +4,13 @@ import os
 import random
 import shutil
 import sys
-import textwrap
 
 import fakes
 import pytest
+from loads import KERNEL, Script, module
 from projects import REPOSITORY, Project, run, targets_in
 
 from cuda_build_ext._model.arch import Arch, can_run
-
-MODULE = """\
-#include <Python.h>
-%(top)s
-#define TEXT_(x) #x
-#define TEXT(x) TEXT_(x)
-#define INIT_(x) PyInit_##x
-#define INIT(x) INIT_(x)
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, TEXT(TORCH_EXTENSION_NAME)};
-PyMODINIT_FUNC INIT(TORCH_EXTENSION_NAME)() {
-  PyObject* module = PyModule_Create(&definition);
-  PyModule_AddIntConstant(module, "value", %(value)s);
-  return module;
-}
-"""
-KERNEL = "__global__ void kernel() {}"
-# Importing torch takes seconds, so many loaders are forked from one process that has done so.
-FORKS = """
-import os, sys, traceback
-def fork(work):
-    if pid := os.fork():
-        return pid
-    try:
-        work()
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
-def succeeded(pids):
-    return [os.waitpid(pid, 0)[1] == 0 for pid in pids]
-def say(*words):
-    os.write(1, (" ".join(map(str, words)) + "\\n").encode())
-"""
-
-
-def module(value, top=""):
-    return MODULE % {"value": value, "top": top}
-
-
-class Script(Project):
-    def run(self, code, ok=True, **variables):
-        preamble = f"import torch\nfrom cuda_build_ext import *\nMODULE = {MODULE!r}\n{FORKS}"
-        self.write("script.py", preamble + textwrap.dedent(code))
-        environment = self.environment(**{"CUDA_BUILD_EXT_VERBOSE": None, **variables})
-        return run([sys.executable, "-u", "script.py"], ok=ok, cwd=self.root, env=environment)
 
 
 @pytest.fixture
@@ -129,34 +84,6 @@ def test_an_edit_that_only_one_pass_sees_and_a_damaged_library(script, tmp_path)
     )
 
 
-def test_a_warm_load_starts_no_process_writes_nothing_and_covers_the_gpu(script, tmp_path):
-    script.write("a.cu", module(1, KERNEL))
-    compiler, _ = counting_compiler(tmp_path)
-    script.run('load("m", "a.cu")', TORCH_CUDA_ARCH_LIST="8.0;9.0", CXX=compiler)
-    compiler.unlink()  # as in an image that has no compiler
-    script.run(
-        """
-        import errno
-        def refuse(event, arguments):
-            if event == "subprocess.Popen":
-                raise SystemExit("a process was started")
-            if event in ("os.utime", "os.mkdir") or (event == "open" and arguments[2] & 3):
-                raise OSError(errno.EROFS, "read-only")
-        torch.cuda.device_count = lambda: 1
-        torch.cuda.get_device_name = lambda _: "a GPU"
-        torch.cuda.get_device_capability = lambda _: (8, 6)
-        def warm():
-            sys.addaudithook(refuse)
-            assert load("m", "a.cu").value == 1
-        assert succeeded([fork(warm)]) == [True]
-        torch.cuda.get_device_capability = lambda _: (12, 0)
-        load("m", "a.cu")
-        assert len(os.listdir(os.environ["CUDA_BUILD_EXT_CACHE_DIR"] + "/v1/libraries")) == 2
-        """,
-        TORCH_CUDA_ARCH_LIST=None,
-    )
-
-
 @pytest.mark.parametrize(
     ("built", "gpu", "runs"),
     [("80", "86", True), ("86", "80", False), ("80", "90", False), ("80", "87", False),
@@ -198,7 +125,7 @@ def test_every_rank_sees_the_compilers_error(script, tmp_path):
     assert compiles() == 2
 
 
-@pytest.mark.parametrize("locks", ["", "fcntl.flock = no_locks"], ids=["locks", "no locks"])
+@pytest.mark.parametrize("locks", ["", "fcntl.lockf = no_locks"], ids=["locks", "no locks"])
 def test_one_name_with_different_sources_at_once_while_pruning(locks, script):
     script.run(
         f"""

@@ -1,0 +1,40 @@
+"""A small file system that a test can fill, seen only by the commands that it runs."""
+
+import contextlib
+import os
+import subprocess
+from pathlib import Path
+
+from needs import lacks_privilege, needs
+
+
+class Disk:
+    def __init__(self, folder, holder):
+        self.folder = folder
+        self._holder = holder
+        self._filler = Path(f"/proc/{holder}/root{folder}/filler")
+
+    def command(self, argv, cwd):
+        """The command that runs `argv` where the disk is mounted."""
+        return ["nsenter", f"--target={self._holder}", "--mount", "env", "-C", cwd, *argv]
+
+    def fill(self, leaving=0):
+        self.free()
+        status = os.statvfs(self._filler.parent)
+        self._filler.write_bytes(bytes(max(0, status.f_bavail * status.f_frsize - leaving)))
+
+    def free(self):
+        self._filler.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def mounted(folder, options="size=64m"):
+    """Mounts a tmpfs in a namespace of its own. Skips the test where that isn't allowed."""
+    needs("unshare", "nsenter", "mount")
+    folder.mkdir()
+    script = 'mount -t tmpfs -o "mode=755,$1" disk "$0" && echo mounted && read _'
+    argv = ["unshare", "--mount", "sh", "-c", script, folder, options]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if holder.stdout.readline() != b"mounted\n":
+            lacks_privilege("the right to mount a tmpfs")
+        yield Disk(folder, holder.pid)
