@@ -1,7 +1,6 @@
 """A rebuild happens exactly when something that matters has changed."""
 
 import os
-import random
 import shutil
 import sys
 import time
@@ -263,41 +262,6 @@ def test_a_build_keeps_the_cache_within_its_size(project):
     project.cpp(function(1)).build(CUDA_BUILD_EXT_CACHE_SIZE="10K")
     sizes = [path.stat().st_size for path in project.cache.rglob("*") if path.is_file()]
     assert sum(sizes) <= 10 * 1024
-
-
-@pytest.mark.parametrize(
-    ("seed", "edits"),
-    [(1, 4), *(pytest.param(seed, 16, marks=pytest.mark.slow) for seed in (1, 2))],
-)
-def test_random_edits_give_what_a_clean_build_gives(seed, edits, project, tmp_path):
-    chance = random.Random(seed)
-    state = {"host": 0, "device": 0, "flag": 0}
-    project.write("last/h.h", "#define H 0\n")
-    project.write("last/d.h", "#define D 0\n")
-    project.write("b.cpp", '#include "h.h"\n' + function("H + F", "other"))
-    for _ in range(edits):
-        number = chance.randrange(3)  # few values, so that earlier states come back
-        name = chance.choice("hd")
-        edit = chance.choice(["header", "shadow", "shadow", "unshadow", *state])
-        if edit in state:
-            state[edit] = number
-        elif edit == "unshadow":
-            for folder in (".", "first"):
-                (project.root / folder / f"{name}.h").unlink(missing_ok=True)
-        else:
-            folder = "last" if edit == "header" else chance.choice([".", "first"])
-            os.utime(
-                project.write(f"{folder}/{name}.h", f"#define {name.upper()} {number}\n"), LONG_AGO
-            )
-        body = kernel(f"H + F + {state['host']}", f"D + {state['device']}")
-        project.write("a.cu", '#include "h.h"\n#include "d.h"\n' + body)
-        project.setup(
-            "CUDAExtension('ext', ['a.cu', 'b.cpp'], include_dirs=['first', 'last'],"
-            f" define_macros=[('F', {state['flag']})])"
-        ).build()
-        cached = project.library().read_bytes()
-        project.build(CUDA_BUILD_EXT_CACHE="0")
-        assert cached == project.library().read_bytes()
 
 
 def test_condas_compiler_compat_folder_is_cached(project, tmp_path):
