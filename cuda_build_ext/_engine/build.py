@@ -16,7 +16,7 @@ from .._config.environment import Environment
 from .._config.settings import Settings
 from .._console.reporter import Reporter
 from .._model.errors import BuildError
-from .._model.plan import BuildPlan, ExtensionPlan
+from .._model.plan import BuildPlan, CompileCommand, ExtensionPlan
 from .._select.jobs import Budget
 from .._steps import diagnostics
 from .._steps.link import link_step
@@ -95,9 +95,9 @@ class _Build:
             self._sources += state.sources
 
     def run(self) -> None:
-        mode, launchers = compile_mode(self._strategy.settings), self._strategy.launchers
+        launchers = self._strategy.launchers
         for source in self._sources:
-            source.has_object = self._cache.fetch_object(source, mode)
+            source.has_object = self._fetch_object(source)
         if missing := self._unfinished_sources():
             launchers.connect(missing[0].extension.link.linker)
         self._compile(missing)
@@ -131,6 +131,18 @@ class _Build:
         if len(times) > 1:
             slowest = (f"{name} {spent:.1f} s" for spent, name in sorted(times, reverse=True)[:3])
             self._reporter.info(f"slowest: {', '.join(slowest)}")
+
+    def _fetch_object(self, source: SourceState) -> bool:
+        """Take a source's object from the cache, also one made at the project's own standard."""
+        mode, planned = compile_mode(self._strategy.settings), source.compile
+        if self._cache.fetch_object(source, mode):
+            return True
+        if planned.at_own_standard:
+            key, source.compile = source.key, planned.at_own_standard
+            if self._cache.fetch_object(source, mode):
+                return True
+            source.key, source.compile = key, planned
+        return False
 
     def _unfinished_sources(self) -> list[SourceState]:
         sources = (source for state in self._extensions.values() for source in state.sources)
@@ -175,11 +187,18 @@ class _Build:
         elif step is owner.steps[-1]:
             self._on_compiled(owner)
 
-    def _on_compiled(self, source: SourceState) -> None:
+    def _on_object(self, source: SourceState) -> None:
         source.has_object = True
         state = self._extensions[source.extension.name]
         if all(sibling.has_object for sibling in state.sources):
             self._link(state)
+
+    def _on_compiled(self, source: SourceState) -> None:
+        self._on_object(source)
+        if source.raised_failure:
+            self._reporter.notice(
+                f"{source.compile.source} compiles only at the project's own -std"
+            )
         output = _distinct((step.result.output for step in source.steps if step.result), set())
         self._reporter.info(f"compiled {source.compile.source} for {source.extension.name}")
         self._reporter.tool_output(_distinct([output], self._shown))
@@ -195,18 +214,45 @@ class _Build:
             )
             self._compile(map(self._abandon, self._unfinished_sources()))
             return
-        doing = f"linking {name}"
+        doing, remarks = f"linking {name}", []
         if isinstance(owner, SourceState):
             if owner.fallback and result.retry_without_fast_path and not result.was_killed:
                 self._schedule({self._abandon(owner): owner.fallback(result)})
                 return
+            if owner.compile.at_own_standard and not result.was_killed:
+                self._retry_at_own_standard(owner, owner.compile.at_own_standard, result)
+                return
             doing = f"compiling {owner.compile.source} for {name}"
-        error = diagnostics.compile_error(doing, result, self._store)
+            if owner.raised_failure:
+                remarks = self._other_error(result, owner.raised_failure)
+                result = owner.raised_failure
+        error = diagnostics.compile_error(doing, result, self._store, remarks)
         if not owner.extension.optional:
             raise error
         self.summary.failed[name] = error
         dropped = self._extensions.pop(name).sources
         self._scheduler.cancel(step for source in dropped for step in source.steps)
+
+    def _retry_at_own_standard(
+        self, source: SourceState, command: CompileCommand, failure: StepResult
+    ) -> None:
+        """Compile with the project's `-std`, which is enough for a source with no torch header."""
+        self._abandon(source)
+        source.compile, source.raised_failure, source.fell_back = command, failure, True
+        if self._cache.fetch_object(source, compile_mode(self._strategy.settings)):
+            self._on_object(source)
+        else:
+            self._compile([source])
+
+    def _other_error(self, own: StepResult, raised: StepResult) -> list[str]:
+        """The error at the project's own standard, if it is news and not in torch's headers."""
+        framework = self._strategy.plan.framework
+        found, first = map(diagnostics.located_error, (own.output, raised.output))
+        if not (found and first and framework) or found[0] == first[0]:
+            return []
+        path = os.path.join(self._strategy.plan.root, found["file"])
+        is_refusal = path.startswith(os.path.join(framework.root, ""))
+        return [] if is_refusal else [f"at the project's own -std: {found[0]}"]
 
     def _abandon(self, source: SourceState) -> SourceState:
         """Give up the present attempt to compile a source."""

@@ -27,6 +27,7 @@ class SourceState:
     # Gives other steps to try after a failure that the present ones may have caused.
     fallback: Callable[[StepResult], CompileSteps] | None = None
     fell_back: bool = False
+    raised_failure: StepResult | None = None  # set while it is tried at the project's own standard
 
     @property
     def object(self) -> str:

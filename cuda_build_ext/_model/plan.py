@@ -23,6 +23,8 @@ class CompileCommand:
     verbatim_flags: tuple[str, ...] = ()
     target_count: int = 1
     depends: tuple[str, ...] = ()
+    # Where its C++ standard was raised: the command with the project's own, to try if this fails.
+    at_own_standard: CompileCommand | None = None
 
     @property
     def program(self) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .._config.environment import Environment
 from .._console.reporter import Reporter
@@ -17,7 +17,7 @@ from .._model.spec import ExtensionSpec, is_cuda_source
 from .._model.toolchain import Compiler, Framework, Toolkit
 from .._select.compiler import user_nvcc_options
 from .._select.targets import TARGET_OPTIONS, Targets
-from .flags import local_flags, local_path, with_standard
+from .flags import local_flags, local_path, with_default_standard, with_standard
 
 # Naming these would break the compiler's own #include_next.
 _DEFAULT_INCLUDE_DIRS = ("/usr/include",)
@@ -49,11 +49,12 @@ class Planner:
     framework: Framework | None
     environment: Environment
     reporter: Reporter
+    raises_standard: bool = True
 
     def plan(self) -> ExtensionPlan:
         """Return a compile command for each source, and the link command."""
         sources = {local_path(source, self.root): source for source in self.spec.sources}
-        compiles = tuple(self._compile(local, given) for local, given in sources.items())
+        compiles = tuple(self._with_own_standard(local, given) for local, given in sources.items())
         for command in compiles:
             if (
                 sum(len(flag) + 3 for flag in (*command.flags, *command.verbatim_flags))
@@ -77,6 +78,16 @@ class Planner:
 
     def _local(self, paths: Iterable[str]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(local_path(path, self.root) for path in paths))
+
+    def _with_own_standard(self, source: str, as_given: str) -> CompileCommand:
+        """Make the command for one source, with a second one if its C++ standard is raised."""
+        command = self._compile(source, as_given)
+        own = replace(self, raises_standard=False)._compile(source, as_given)
+        if own == command:
+            return command
+        if own.toolkit is None:  # torch's headers refuse it with #error, after which GCC goes on
+            own = replace(own, flags=(*own.flags, "-Wfatal-errors"))
+        return replace(command, at_own_standard=own)
 
     def _compile(self, source: str, as_given: str) -> CompileCommand:
         """Make the command for one source. `as_given` is its path as the spec has it."""
@@ -150,7 +161,11 @@ class Planner:
         return (*to_arguments(kept), "-ccbin", self.choices.host.path)
 
     def _with_standard(self, flags: list[str]) -> list[str]:
-        return with_standard(flags, self.framework, self.reporter) if self.framework else flags
+        if self.framework is None:
+            return flags
+        if self.raises_standard:
+            return with_standard(flags, self.framework, self.reporter)
+        return with_default_standard(flags, self.framework)
 
     def _late_macros(self) -> tuple[str, ...]:
         return (*self.spec.late_macros, *(self.framework.defines if self.framework else ()))

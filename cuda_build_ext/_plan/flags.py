@@ -34,9 +34,13 @@ def with_standard(flags: Iterable[str], framework: Framework, reporter: Reporter
     for flag in flags:  # -std may also be inside another flag, as in -Xcompiler=-O2,-std=c++14
         is_standard = result[-1:] in (["-std"], ["--std"]) or _NAMES_STANDARD.search(flag)
         result.append(_STANDARD.sub(raised, flag) if is_standard else flag)
-    if not any(re.match(r"--?std\b(?!lib)", flag) for flag in result):
-        result.append(f"-std=c++{needed}")
-    return result
+    return with_default_standard(result, framework)
+
+
+def with_default_standard(flags: list[str], framework: Framework) -> list[str]:
+    """Add the framework's C++ standard to flags that name none."""
+    is_named = any(re.match(r"--?std\b(?!lib)", flag) for flag in flags)
+    return flags if is_named else [*flags, f"-std=c++{framework.cxx_standard}"]
 
 
 def macro_flag(macro: tuple[object, ...]) -> str:
