@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ._context import BuildContext
 from ._engine.build import BuildSummary, execute
@@ -65,11 +67,28 @@ def _library_files(spec: ExtensionSpec, root: str) -> dict[str, str]:
     return files
 
 
+def _as_utf8(spec: ExtensionSpec) -> ExtensionSpec:
+    """Respell a spec's paths and flags so that an ASCII locale passes them on as UTF-8.
+
+    A project's text is Unicode, and Python would refuse to encode it for a file or a command.
+    """
+
+    def respelled(value: Any) -> Any:
+        if isinstance(value, str):
+            return os.fsdecode(value.encode("utf-8", "surrogateescape"))
+        return tuple(map(respelled, value)) if isinstance(value, tuple) else value
+
+    changed = {field: respelled(value) for field, value in vars(spec).items() if field != "name"}
+    return replace(spec, **changed)
+
+
 def build(request: BuildRequest, context: BuildContext) -> BuildSummary:
     """Build every extension. The error of an optional one is put in the summary, not raised."""
     extensions = []
     skipped = {}
     for spec in request.specs:
+        if sys.getfilesystemencoding() == "ascii":
+            spec = _as_utf8(spec)
         try:
             extensions.append(plan_extension(spec, request.root, context))
         except BuildError as error:
@@ -79,7 +98,8 @@ def build(request: BuildRequest, context: BuildContext) -> BuildSummary:
     plan = BuildPlan(request.root, tuple(extensions), context.framework, request.force)
     if context.settings.compile_commands:  # first, so that it is there when a compile fails
         database = Path(request.root, "compile_commands.json")
-        database.write_text(json.dumps(compile_commands(plan), indent=1) + "\n")
+        text = json.dumps(compile_commands(plan), indent=1, ensure_ascii=False)
+        database.write_bytes(os.fsencode(text + "\n"))
     budget = context.budget(request.jobs)
     summary = execute(plan, budget, context.environment, context.settings, context.reporter)
     summary.failed.update(skipped)

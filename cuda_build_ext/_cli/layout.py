@@ -7,7 +7,7 @@ import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from .._console.reporter import write_message
+from .._console.reporter import encodable
 from .._model.errors import BuildError
 
 JSON_FORMAT = 1
@@ -23,7 +23,7 @@ def print_rows(rows: Iterable[tuple[str, str]]) -> None:
         wrapped = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
         for line in [text] if is_whole else wrapped:
             printable = "".join(char if char.isprintable() else "?" for char in line)
-            write_message(f"{label:<{_LABEL_WIDTH}}{printable}\n", sys.stdout)
+            print(encodable(f"{label:<{_LABEL_WIDTH}}{printable}", sys.stdout), flush=True)
             label = ""
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -68,10 +68,38 @@ def read_settings(
         name: value for name in key_names(Settings) if (value := environment.get(_variable(name)))
     }
     settings = settings.updated(variables, _variable)
-    folder = settings.cache_dir or _users_cache(environment)
-    folder = os.path.join(project or "", os.path.expanduser(folder))
-    timeline = settings.timeline and os.path.abspath(os.path.expanduser(settings.timeline))
-    return replace(settings, cache_dir=os.path.abspath(folder), timeline=timeline)
+    folder: str | None = os.path.expanduser(settings.cache_dir or _users_cache(environment))
+    if _lacks_home(folder):
+        folder = _temporary_cache()
+    timeline = settings.timeline and os.path.expanduser(settings.timeline)
+    if _lacks_home(timeline):
+        raise SettingError(f"timeline: there is no home folder for {timeline}", fix="export HOME")
+    return replace(
+        settings,
+        cache=settings.cache and folder is not None,
+        cache_dir=os.path.abspath(os.path.join(project or "", folder or os.devnull)),
+        timeline=timeline and os.path.abspath(timeline),
+    )
+
+
+def _lacks_home(expanded: str | None) -> bool:
+    """Whether a path still starts with `~`, as it does with no HOME and no entry in /etc/passwd."""
+    return f"{expanded}/".startswith("~/")
+
+
+def _temporary_cache() -> str | None:
+    """Make this user's cache in the temporary folder. None if someone else has taken the name."""
+    import tempfile
+
+    try:
+        folder = os.path.join(tempfile.gettempdir(), f"cuda_build_ext_cache_{os.geteuid()}")
+        with suppress(FileExistsError):
+            os.mkdir(folder, 0o700)
+        status = os.lstat(folder)
+    except OSError:
+        return None
+    is_private = status.st_uid == os.geteuid() and not status.st_mode & 0o022
+    return folder if is_private else None
 
 
 def _users_cache(environment: Environment) -> str:

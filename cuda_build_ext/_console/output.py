@@ -13,7 +13,8 @@ def reporter_for(
     *, verbose: bool, quiet: bool, tools: bool = True, stream: IO[str] | None = None
 ) -> Reporter:
     target = stream or sys.stderr
-    is_terminal = not quiet and getattr(target, "isatty", bool)()
+    is_open = not getattr(target, "closed", False)
+    is_terminal = not quiet and is_open and getattr(target, "isatty", bool)()
     can_redraw = is_terminal and os.environ.get("TERM") not in ("dumb", "unknown")
     lead = "\r" if stream and is_terminal else ""  # over the spinner that pip draws meanwhile
     return Reporter(

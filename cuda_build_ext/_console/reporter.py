@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -21,9 +22,28 @@ def encodable(text: str, stream: IO[str]) -> str:
 
 
 def write_message(text: str, stream: IO[str] | None = None) -> None:
+    """Write to standard error, or another stream. One that is closed or full loses the text."""
     stream = stream or sys.stderr
-    stream.write(encodable(text, stream))
-    stream.flush()
+    if stream is None:  # the process was started with no standard error
+        return
+    try:
+        stream.write(encodable(text, stream))
+        stream.flush()
+    except (OSError, ValueError):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            _discard_unwritten(stream)
+
+
+def _discard_unwritten(stream: IO[str]) -> None:
+    """Empty a stream's buffer. Python exits with status 120 if it can't flush standard error."""
+    descriptor = stream.fileno()
+    with open(os.dup(descriptor), "wb") as original, open(os.devnull, "wb") as null:
+        is_inheritable = os.get_inheritable(descriptor)
+        os.dup2(null.fileno(), descriptor)
+        try:
+            stream.flush()
+        finally:
+            os.dup2(original.fileno(), descriptor, is_inheritable)
 
 
 class Reporter:

@@ -22,7 +22,8 @@ _POLL = 0.05  # seconds; a reader of the command's output waits this long for it
 
 def start() -> str | None:
     """The socket's path, in a folder that only this user can enter."""
-    if not hasattr(socket, "send_fds"):
+    # With no standard error, the next file that is opened takes its number.
+    if not hasattr(socket, "send_fds") or sys.stderr is None:
         return None
     folder = tempfile.mkdtemp(prefix="cuda-build-ext-")
     path = os.path.join(folder, "stderr")
@@ -59,7 +60,7 @@ def _serve(listener: socket.socket, command: psutil.Process) -> None:
 
 def stream_of_run(run_variable: str | None) -> IO[str] | None:
     """None outside `run`, and where this process's own standard error is that one."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         return _borrow(json.loads(run_variable or "{}")["stderr"])
     return None
 

@@ -16,7 +16,12 @@ class Diagnosis(NamedTuple):
     fix: str
 
 
+DISK_FULL = Diagnosis(
+    "the disk is full: that of the temporary folder, unless a path above says otherwise",
+    "free some space, or export TMPDIR as a folder on another disk",
+)
 _HINTS = {
+    r"No space left on device|Disk quota exceeded": DISK_FULL,
     r"undefined symbol: _Z\w*(?:3c10|N2at|NK2at|5torch|6caffe2|__cxx11|cxx11)": Diagnosis(
         "it was built for another torch or C++ ABI; pip may be reusing a wheel that it cached",
         REINSTALL,
@@ -97,9 +102,11 @@ _HINTS = {
         "the host compiler is too new for this nvcc",
         "cuda-build-ext doctor  (it names a compiler that fits)",
     ),
-    r"No space left on device": Diagnosis(
-        "the disk that holds the temporary folder is full",
-        "free some space, or export TMPDIR as a folder on another disk",
+    r"\blerp\b.*(?:conflicts|already been|redecl|ambiguous)|(?:ambiguous|overloaded).*\blerp\b": (
+        Diagnosis(
+            "C++20, which torch needs, has a lerp() of its own that clashes with the project's",
+            "rename the project's lerp, or move it into a namespace",
+        )
     ),
     r"out of memory allocating|virtual memory exhausted|LLVM ERROR: out of memory": Diagnosis(
         "the compiler ran out of memory", "export MAX_JOBS=1, or raise the memory limit"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ def run_capture(
         return CapturedOutput(False, error.strerror or str(error))
     except subprocess.TimeoutExpired:
         return CapturedOutput(False, f"it gave no answer in {timeout:g} s")
-    return CapturedOutput(done.returncode == 0, done.stdout.decode("utf-8", "surrogateescape"))
+    return CapturedOutput(done.returncode == 0, os.fsdecode(done.stdout))
 
 
 def read_text(path: Path) -> str:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
 import os
 import re
 import shlex
+import shutil
 import tempfile
 import time
+from collections.abc import Sequence
 
 from .._cache.store import Store
 from .._model.errors import BuildError, CompileError
-from .._model.hints import diagnose
+from .._model.hints import DISK_FULL, diagnose
 from .step import StepResult
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
@@ -25,7 +28,10 @@ _LOCATED = re.compile(r"(?P<file>.+?)[(:](?P<line>\d+)(?:\)|:\d+)?: [\w ]*error[
 # What belongs to the error above it: the quoted source, a caret, how a template was reached.
 _CONTINUES = re.compile(r"\s|.*: note: ")
 _LEADS_HERE = re.compile(r"required from here|^In file included from |^ +from .*:$")
+# A compiler's own line after a failed link. ld gives its reason above, without the word "error".
+_LINK_FAILED = re.compile(r"error: (?:ld returned|ld terminated|linker command failed)")
 _MAX_LINES, _MAX_WIDTH = 10, 400
+_LITTLE_SPACE = 1024**2  # bytes
 
 
 def first_error(output: str) -> list[str]:
@@ -34,6 +40,9 @@ def first_error(output: str) -> list[str]:
     start = next((at for at, line in enumerate(lines) if _is_error(line)), None)
     if start is None:
         return [_cut(line) for line in lines if line.strip()][-_MAX_LINES:]
+    if _LINK_FAILED.search(lines[start]):
+        reasons = [line for line in lines[:start] if ": warning: " not in line] or lines[:start]
+        return [_cut(line) for line in reasons[:_MAX_LINES] or [lines[start]]]
     following = itertools.takewhile(
         lambda line: _CONTINUES.match(line) and not _is_error(line), lines[start + 1 :]
     )
@@ -64,8 +73,11 @@ def _cut(line: str) -> str:
     return line.rstrip() if len(line) <= _MAX_WIDTH else f"{line[:_MAX_WIDTH]}..."
 
 
-def compile_error(doing: str, result: StepResult, store: Store | None) -> CompileError:
-    """The error for a failed step: its first diagnostic, any known cause, and its log."""
+def compile_error(
+    doing: str, result: StepResult, store: Store | None, remarks: Sequence[str] = ()
+) -> CompileError:
+    """The error for a failed step: its first diagnostic, `remarks`, a known cause, and its log."""
+    is_full = _is_disk_full(result)
     log = _write_log(result, store)
     if result.was_killed:
         return CompileError(
@@ -78,9 +90,14 @@ def compile_error(doing: str, result: StepResult, store: Store | None) -> Compil
     lines = first_error(result.output) or [f"it printed nothing, and exited with {result.status}"]
     # A linker gives the reason for an undefined reference further down.
     found = diagnose(result.output if "undefined reference" in lines[0] else "\n".join(lines))
+    if is_full:
+        found = DISK_FULL
+        if "Traceback (most recent call last)" in result.output:  # from reading a file cut short
+            lines = []
     return CompileError(
         f"{doing} failed",
         *lines,
+        *remarks,
         *([f"cause: {found.cause}"] if found else []),
         fix=found.fix if found else "",
         output=result.output,
@@ -88,8 +105,23 @@ def compile_error(doing: str, result: StepResult, store: Store | None) -> Compil
     )
 
 
+def _is_disk_full(result: StepResult) -> bool:
+    """Whether a failed step lacked disk space. Some tools cut a file short and say nothing."""
+    if diagnose(result.output) is DISK_FULL:
+        return True
+    try:
+        usage = shutil.disk_usage(tempfile.gettempdir())
+    except OSError:
+        return False
+    return usage.free < min(_LITTLE_SPACE, usage.total)  # some file systems give 0 for both
+
+
 def write_error(error: OSError) -> BuildError:
-    return BuildError(f"the build can't write its files: {error}")
+    """The error for a failure of the build's own file operations."""
+    summary = f"the build can't write its files: {error}"
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        return BuildError(summary)
+    return BuildError(summary, f"cause: {DISK_FULL.cause}", fix=DISK_FULL.fix)
 
 
 def _write_log(result: StepResult, store: Store | None) -> str:
@@ -103,6 +135,8 @@ def _write_log(result: StepResult, store: Store | None) -> str:
         with contextlib.suppress(OSError):
             prefix = time.strftime("%Y%m%d-%H%M%S-" if folder else "cuda-build-ext-")
             handle, path = tempfile.mkstemp(prefix=prefix, suffix=".log", dir=folder)
+            if store and folder:
+                store.has_grown = True
             with os.fdopen(handle, "w", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(text)
             return path
