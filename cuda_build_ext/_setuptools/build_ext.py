@@ -10,6 +10,7 @@ from typing import Any
 
 from setuptools import Extension
 from setuptools import errors as setuptools_errors
+from setuptools.command.build_ext import build_ext
 from setuptools.extension import Library
 
 from .. import _pipeline as pipeline
