@@ -8,7 +8,7 @@ import re
 import shlex
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .._cache.manifest import Manifest
 from .._cache.store import Store
@@ -29,6 +29,7 @@ from .cache_session import CacheSession
 from .launcher_session import LauncherSession
 from .state import ExtensionState, SourceState
 from .strategy import Strategy, compile_mode
+from .symbol_check import SymbolCheck
 
 
 @dataclass
@@ -69,7 +70,14 @@ def execute(
     except OSError as error:
         raise diagnostics.write_error(error) from error
     build.report(time.monotonic() - started)
-    return build.summary
+    summary = build.summary
+    if build.corrected:
+        again = replace(plan, extensions=tuple(build.corrected))
+        more = execute(again, budget, environment, settings, reporter)
+        summary.built |= more.built
+        summary.manifests |= more.manifests
+        summary.failed |= more.failed
+    return summary
 
 
 class _Build:
@@ -79,6 +87,7 @@ class _Build:
         self, strategy: Strategy, scheduler: Scheduler, store: Store | None, scratch: str
     ) -> None:
         self.summary = BuildSummary()
+        self.corrected: list[ExtensionPlan] = []  # to build in place of some that can't be loaded
         self._strategy, self._scheduler, self._store = strategy, scheduler, store
         self._reporter, self._cache = strategy.reporter, strategy.cache
         self._extensions: dict[str, ExtensionState] = {}
@@ -110,6 +119,7 @@ class _Build:
                 for step in self._scheduler.run(tick):
                     self._on_finished(step)
         launchers.finish()
+        self._check_symbols()
         # Nothing is published until every binary that must exist does.
         for name, state in self._extensions.items():
             publish(state.staged, os.path.join(self._strategy.plan.root, state.extension.output))
@@ -131,6 +141,21 @@ class _Build:
         if len(times) > 1:
             slowest = (f"{name} {spent:.1f} s" for spent, name in sorted(times, reverse=True)[:3])
             self._reporter.info(f"slowest: {', '.join(slowest)}")
+
+    def _check_symbols(self) -> None:
+        """Check every binary, and drop those that are not to be published."""
+        strategy, states = self._strategy, list(self._extensions.values())
+        symbols = SymbolCheck(strategy.plan, states, strategy.environment, self._reporter)
+        for extension in (state.extension for state in states):
+            try:
+                if corrected := symbols.check(extension, strict=strategy.settings.strict):
+                    self.corrected.append(corrected)
+                    del self._extensions[extension.name]
+            except BuildError as error:
+                if not extension.optional:
+                    raise
+                self.summary.failed[extension.name] = error
+                del self._extensions[extension.name]
 
     def _fetch_object(self, source: SourceState) -> bool:
         """Take a source's object from the cache, also one made at the project's own standard."""

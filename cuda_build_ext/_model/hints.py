@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from .cxx_names import TORCH_NAMESPACES, mangled_prefix
+
 REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir --no-build-isolation PACKAGE"
 _OLDER_TORCH = "or use a newer release of the project, or the torch that it was written for"
 
@@ -16,15 +18,25 @@ class Diagnosis(NamedTuple):
     fix: str
 
 
+ANOTHER_TORCH = Diagnosis(
+    "it was built for another torch or C++ ABI; pip may be reusing a wheel that it cached",
+    REINSTALL,
+)
+OLD_CXX_RUNTIME = Diagnosis(
+    "the libstdc++ that Python loaded, often conda's, is older than the compiler's",
+    "conda install -c conda-forge libstdcxx  (or: export "
+    "LD_PRELOAD=$(g++ -print-file-name=libstdc++.so.6))",
+)
 DISK_FULL = Diagnosis(
     "the disk is full: that of the temporary folder, unless a path above says otherwise",
     "free some space, or export TMPDIR as a folder on another disk",
 )
 _HINTS = {
     r"No space left on device|Disk quota exceeded": DISK_FULL,
-    r"undefined symbol: _Z\w*(?:3c10|N2at|NK2at|5torch|6caffe2|__cxx11|cxx11)": Diagnosis(
-        "it was built for another torch or C++ ABI; pip may be reusing a wheel that it cached",
-        REINSTALL,
+    rf"undefined symbol: (?:{mangled_prefix(TORCH_NAMESPACES)}|_ZNK?St7__cxx11)": ANOTHER_TORCH,
+    r"undefined symbol: _Z": Diagnosis(
+        "the project declares it, and none of the extension's sources or libraries defines it",
+        "cuda-build-ext inspect LIBRARY  (it demangles the name, and looks for the reason)",
     ),
     r"lib(?:c10|torch)\w*\.so: cannot open shared object": Diagnosis(
         "it was imported before torch, which loads that library", "import torch first"
@@ -32,11 +44,7 @@ _HINTS = {
     r"libcudart\.so\.\d+: cannot open shared object": Diagnosis(
         "it was built for another major release of CUDA than this torch has", REINSTALL
     ),
-    r"version .(?:GLIBCXX|CXXABI)_[\d.]+. not found": Diagnosis(
-        "the libstdc++ that Python loaded, often conda's, is older than the compiler's",
-        "conda install -c conda-forge libstdcxx  (or: export "
-        "LD_PRELOAD=$(g++ -print-file-name=libstdc++.so.6))",
-    ),
+    r"version .(?:GLIBCXX|CXXABI)_[\d.]+. not found": OLD_CXX_RUNTIME,
     r"no kernel image is available": Diagnosis(
         "the targets that it was built for don't cover this GPU",
         f"cuda-build-ext run --arch native -- {REINSTALL}",

@@ -6,6 +6,7 @@ against the size of the file, and damaged input raises `BuildError`.
 
 from __future__ import annotations
 
+import functools
 import mmap
 import os
 import struct
@@ -15,8 +16,8 @@ from typing import NamedTuple
 from .._model.errors import BuildError
 
 SHT_SYMTAB, SHT_RELA, SHT_DYNAMIC, SHT_NOBITS, SHT_DYNSYM, SHT_SYMTAB_SHNDX = 2, 4, 6, 8, 11, 18
-SHT_GNU_VERDEF, SHT_GNU_VERNEED = 0x6FFFFFFD, 0x6FFFFFFE
-STB_GLOBAL, STB_WEAK, STB_GNU_UNIQUE = 1, 2, 10
+SHT_GNU_HASH, SHT_GNU_VERDEF, SHT_GNU_VERNEED = 0x6FFFFFF6, 0x6FFFFFFD, 0x6FFFFFFE
+STB_LOCAL, STB_GLOBAL, STB_WEAK, STB_GNU_UNIQUE = 0, 1, 2, 10
 DT_NEEDED, DT_RPATH, DT_RUNPATH = 1, 15, 29
 _SHN_XINDEX = 0xFFFF  # an index that needs over 16 bits, and so is stored elsewhere
 _MACHINES = {3: "386", 21: "ppc64", 22: "s390", 40: "arm", 62: "x86_64", 183: "aarch64"}
@@ -110,6 +111,49 @@ class Elf:
         rows = self._rows(table, "<I2xH16x")
         return set(self._strings(table.link, [name for name, index in rows if index]))
 
+    def required_names(self) -> list[str]:
+        """The undefined names that can stop it from loading. A weak one may stay undefined."""
+        table = self.section(SHT_DYNSYM)
+        rows = self._rows(table, "<IBxH16x")
+        required = [name for name, info, index in rows if not index and info >> 4 == STB_GLOBAL]
+        return self._strings(table.link, required)
+
+    def defines(self, name: str) -> bool:
+        """Whether `.dynsym` defines a name. As the loader does, it reads only one hash chain."""
+        table, symbols, names = self._lookup_tables
+        if not table.size:
+            return name in self._all_defined
+        count, first, filter_words = struct.unpack("<III", self._read(table.offset, 12))
+        wanted, hashed = _gnu_hash(name)
+        buckets = table.offset + 16 + 8 * filter_words
+        start = self._word(buckets + 4 * (hashed % count)) if count else 0
+        for index in range(start, symbols.size // _SYMBOL.size) if start else ():
+            # A chain lists its symbols' hashes, in which the lowest bit marks the last one.
+            entry = self._word(buckets + 4 * (count + index - first))
+            if entry | 1 == hashed | 1:
+                row = self._read(symbols.offset + index * _SYMBOL.size, _SYMBOL.size)
+                offset, _, section, _, _ = _SYMBOL.unpack(row)
+                at = names.offset + offset
+                if section and self._buffer[at : at + len(wanted) + 1] == wanted + b"\0":
+                    return True
+            if entry & 1:
+                break
+        return False
+
+    def names_containing(self, text: str, limit: int = 1000) -> list[str]:
+        """The first of the dynamic names that contain this text, be they defined or not."""
+        names, wanted = self._lookup_tables[2], text.encode("utf-8", "surrogateescape")
+        at, end, found = (
+            names.offset,
+            min(names.offset + names.size, len(self._buffer)),
+            list[str](),
+        )
+        while len(found) < limit and at < end and (hit := self._buffer.find(wanted, at, end)) >= 0:
+            start = max(at, self._buffer.rfind(b"\0", at, hit) + 1)
+            at = max(hit, self._buffer.find(b"\0", hit, end)) + 1
+            found.append(self._buffer[start : at - 1].decode("utf-8", "surrogateescape"))
+        return found
+
     def addends(self) -> dict[int, int]:
         """Each relocation's addend, by its address. For a pointer into this file, its target."""
         tables = (section for section in self.sections if section.type == SHT_RELA)
@@ -131,8 +175,22 @@ class Elf:
         definitions = self._versions(SHT_GNU_VERDEF, "<6xH4xII", "<II")
         return {name for names in definitions for name in names}
 
+    @functools.cached_property
+    def _lookup_tables(self) -> tuple[Section, Section, Section]:
+        """The hash table, the dynamic symbols, and their names."""
+        symbols = self.section(SHT_DYNSYM)
+        names = self.sections[symbols.link] if symbols.link < len(self.sections) else _EMPTY
+        return self.section(SHT_GNU_HASH), symbols, names
+
+    @functools.cached_property
+    def _all_defined(self) -> set[str]:
+        return self.defined_names()
+
+    def _word(self, offset: int) -> int:
+        return int.from_bytes(self._read(offset, 4), "little")
+
     def _read(self, offset: int, size: int) -> bytes:
-        if offset + size > len(self._buffer):
+        if offset < 0 or offset + size > len(self._buffer):
             raise _damaged("it is truncated")
         return self._buffer[offset : offset + size]
 
@@ -169,6 +227,15 @@ class Elf:
                 name_at += name_step
             yield self._strings(table.link, offsets) if offsets else []
             at += step
+
+
+@functools.lru_cache(maxsize=8192)
+def _gnu_hash(name: str) -> tuple[bytes, int]:
+    """A name's bytes, and their hash."""
+    encoded, hashed = name.encode("utf-8", "surrogateescape"), 5381
+    for byte in encoded:
+        hashed = (hashed * 33 + byte) & 0xFFFFFFFF
+    return encoded, hashed
 
 
 def read_elf(path: str | os.PathLike[str]) -> Elf:

@@ -28,13 +28,10 @@ class Library:
     """What `inspect` needs to know about one shared library. Raises `BuildError` for damage."""
 
     def __init__(self, file: elf.Elf) -> None:
+        self.file = file
         self.machine = file.machine
         self.needed = file.dynamic_strings(elf.DT_NEEDED)
-        lists = file.dynamic_strings(elf.DT_RUNPATH, elf.DT_RPATH)
-        self.run_paths = [folder for listed in lists for folder in listed.split(":") if folder]
-        # A weak symbol may stay undefined, so only the global ones can stop a load.
-        strong = (symbol for symbol in file.symbols() if symbol.binding == elf.STB_GLOBAL)
-        self.undefined = [symbol.name for symbol in strong if not symbol.section]
+        self.undefined = file.required_names()
         self.versions_needed = file.versions_needed()
         self.images = device_code(file)
 

@@ -35,7 +35,9 @@ def run(arguments: argparse.Namespace) -> int:
     """Inspect the artifact and print the report. Returns 1 if it can't load or run here."""
     artifact = find_artifact(arguments.artifact)
     context = current_context(quiet=True)
-    loading = verdict.load_problems(artifact, context.framework, Loader(context.environment))
+    loading = verdict.load_problems(
+        artifact, context.framework, Loader(context.environment, context.framework)
+    )
     running = verdict.run_problems(artifact, context.gpus, context.framework)
     has_device_code = any(library.images for library in artifact.libraries.values())
     is_unknown = has_device_code and not context.gpus

@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import os
 import platform
 import re
 import sysconfig
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from packaging.tags import sys_tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from ..._model.arch import can_run
-from ..._model.cxx_names import TORCH_NAMESPACES, mangled_prefix
 from ..._model.errors import BuildError
 from ..._model.hints import REINSTALL, diagnose
 from ..._model.toolchain import Framework, Gpu
 from ..._probe.elf import read_elf
 from ..._probe.fatbin import Image, cuda_of_ptx
-from ..._probe.loader import Loader
+from ..._probe.loader import Loader, run_paths
+from ..._probe.symbols.causes import Explainer, as_problem
+from ..._probe.symbols.scope import Binary, Scope
 from ..._setuptools.import_check import mismatch
 from .artifact import Artifact, Library
 
 _TORCH_LIBRARY = re.compile(r"lib(?:c10|torch)\w*\.so")
-_TORCH_SYMBOL = re.compile(f"{mangled_prefix(TORCH_NAMESPACES)}|aoti_torch_")
 
 
 def load_problems(artifact: Artifact, torch: Framework | None, loader: Loader) -> list[BuildError]:
@@ -61,28 +61,19 @@ def _library_problems(
     elif torch is None and any(map(_TORCH_LIBRARY.fullmatch, library.needed)):
         yield BuildError(f"{name} needs torch, which is not installed", fix="pip install torch")
     else:
-        folders = _search_folders(path, library, artifact, torch)
-        bundled = set(map(os.path.basename, artifact.libraries))
+        site = os.path.dirname(torch.root) if torch else sysconfig.get_path("platlib")
+        binaries = {  # a wheel's paths are relative, and the others absolute
+            at: Binary(os.path.join(site, at), one.file) for at, one in artifact.libraries.items()
+        }
+        bundled = {os.path.basename(at): binary for at, binary in binaries.items()}
+        folders = run_paths(library.file, binaries[path].path)
         found = {
             needed: loader.find(needed, folders)
             for needed in library.needed
             if needed not in bundled
         }
         yield from _dependency_problems(name, library, found)
-        if torch is not None:
-            yield from _symbol_problems(name, library, artifact, torch)
-
-
-def _search_folders(
-    path: str, library: Library, artifact: Artifact, torch: Framework | None
-) -> list[str]:
-    """List the folders in which this library's dependencies are looked for first."""
-    site = os.path.dirname(torch.root) if torch else sysconfig.get_path("platlib")
-    origin = os.path.dirname(os.path.join(site, path) if artifact.is_wheel else path)
-    own = [re.sub(r"\$\{?ORIGIN\}?", lambda _: origin, folder) for folder in library.run_paths]
-    # Importing torch loads its own libraries and those of NVIDIA's wheels.
-    in_wheels = glob.glob(f"{glob.escape(site)}/nvidia/*/lib")
-    return [*torch.library_dirs, *in_wheels, *own] if torch else own
+        yield from _symbol_problems(Scope(binaries[path], loader, bundled), artifact)
 
 
 def _dependency_problems(
@@ -102,22 +93,20 @@ def _dependency_problems(
                 yield _explained(f"{path}: version `{lacking[-1]}' not found", REINSTALL)
 
 
-def _symbol_problems(
-    name: str, library: Library, artifact: Artifact, torch: Framework
-) -> Iterator[BuildError]:
-    """Check that this torch defines every symbol of torch's that the library uses."""
-    missing = list(filter(_TORCH_SYMBOL.match, library.undefined))
-    paths = [
-        path for folder in torch.library_dirs for path in glob.glob(f"{glob.escape(folder)}/*.so")
-    ]
-    for path in (*paths, *(() if artifact.is_wheel else artifact.libraries)):
-        defined = read_elf(path).defined_names() if missing else set()
-        missing = [symbol for symbol in missing if symbol not in defined]
-    # A library that it needs from the same wheel may add to torch's namespaces.
-    bundled = map(os.path.basename, artifact.libraries) if artifact.is_wheel else ()
-    if missing and set(library.needed).isdisjoint(bundled):
-        more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
-        yield _explained(f"{name}: undefined symbol: {missing[0]}{more}", REINSTALL)
+def _symbol_problems(scope: Scope, artifact: Artifact) -> Iterator[BuildError]:
+    """Check that something defines each of a library's symbols, as a build does."""
+    name = os.path.basename(scope.binary.path)
+    symbols = scope.undefined()
+    # A library that another one needs may also use the symbols of that one, and of its libraries.
+    for path, library in artifact.libraries.items():
+        if symbols and name in library.needed:
+            user = scope.bundled[os.path.basename(path)]
+            others = (other for _, other in replace(scope, binary=user).libraries())
+            files = [other.file for other in (user, *others) if other]
+            symbols = [s for s in symbols if not any(file.defines(s) for file in files)]
+    if symbols:
+        siblings = [other for other in scope.bundled.values() if other is not scope.binary]
+        yield as_problem(name, Explainer(scope, siblings).explain(symbols), len(symbols))
 
 
 def run_problems(
