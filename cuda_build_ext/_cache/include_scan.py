@@ -48,7 +48,13 @@ class IncludeScan:
         self._refuse_untracked(scans)
         homes = [os.path.dirname(path) for path, scan in scans.items() if scan.has_computed_include]
         folders = list(dict.fromkeys([*self.search_path, *homes]))
-        own_scans = {path: scan for path, scan in scans.items() if path not in common.contents}
+        # A macro's `__has_include("x.h")` looks beside whichever file uses that macro.
+        in_macros = frozenset().union(*(scan.macro_probes for scan in scans.values()))
+        own_scans = {
+            path: scan._replace(probes=scan.probes | in_macros)
+            for path, scan in scans.items()
+            if path not in common.contents
+        }
         is_computed = any(
             s.has_computed_include for p, s in scans.items() if not p.startswith(trusted)
         )

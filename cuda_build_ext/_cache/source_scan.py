@@ -11,7 +11,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-_NAME = rb'"[^"\n]+"|<[^>\n]+>'
+_NAME = rb'"[^"\n\0]+"|<[^>\n\0]+>'
 _INCLUDE = re.compile(rb"#[ \t]*(?:include(?:_next)?|import|embed)\b[ \t]*(%b|)" % _NAME)
 _PROBE = re.compile(rb"(?:has_include|HAS_INCLUDE|has_embed)\w*\s*\(\s*(%b)" % _NAME)
 _LINE_SPLICE = re.compile(rb"\\[ \t]*\r?\n")
@@ -47,6 +47,7 @@ class Scan(NamedTuple):
     probes: frozenset[str]  # the names in `__has_include`
     has_computed_include: bool  # as in `#include MACRO`
     untracked: tuple[str, ...] = ()  # what it uses that no manifest can follow
+    macro_probes: frozenset[str] = frozenset()  # the quoted `probes` that are in a `#define`
 
 
 @functools.lru_cache(maxsize=50_000)
@@ -65,13 +66,18 @@ def scan_code(code: bytes) -> Scan:
     code = _COMMENT_OR_LITERAL.sub(lambda m: b" " if m[0][:1] == b"/" else m[0], spliced)
     joined = re.sub(rb'(?<!\\)"\s*"', b"", code)  # as C++ joins adjacent string literals
     found = [*_ASSEMBLER_INCLUDE.findall(joined), *_CLOCK.findall(code)]
-    lines = (line for line in _DIRECTIVE.findall(code) if b"has_" in line.lower())
+    lines = [line for line in _DIRECTIVE.findall(code) if b"has_" in line.lower()]
     if any(re.search(_PROBER, _KNOWN_USE.sub(b"", line)) for line in lines):
         found.append(b"__has_include through a macro")
     scan = _scan_names(code)
     # In `#include <a//b.h>` the slashes start no comment.
     includes = scan.includes | _scan_names(spliced).includes
-    return scan._replace(includes=includes, untracked=tuple(map(os.fsdecode, found)))
+    defined = _scan_names(b"\n".join(line for line in lines if re.match(rb"[\s#]*define", line)))
+    return scan._replace(
+        includes=includes,
+        untracked=tuple(map(os.fsdecode, found)),
+        macro_probes=frozenset(name for name in defined.probes if name.startswith('"')),
+    )
 
 
 def _scan_names(code: bytes) -> Scan:

@@ -21,6 +21,7 @@ _MAGIC = b"cbe1"
 _HEADER = len(_MAGIC) + 32 + 8
 MAX_VARIANTS = 16
 _ABANDONED_AFTER = 3600  # seconds, for a staged file whose writer died
+_ONE_FOLDER_EACH = ("libraries", "wrappers")  # kinds whose files must keep their own names
 
 
 def digest_of(value: object) -> str:
@@ -142,7 +143,7 @@ class Store:
                 is_surplus = excess > 0
             if is_surplus and _remove(path):
                 excess -= status.st_size
-                if path.parent.parent.name == "libraries":  # each has a folder to itself
+                if path.parent.parent.name in _ONE_FOLDER_EACH:
                     with contextlib.suppress(OSError):
                         path.parent.rmdir()
 

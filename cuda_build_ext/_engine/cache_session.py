@@ -181,7 +181,9 @@ class CacheSession:
             result = CachedResult(Path(made).read_bytes(), output, observe(files))
             manifests = [Manifest(dict(key.files)), *result.manifests]
             paths = (files.full(path) for manifest in manifests for path in manifest.paths())
-            if changed := self._changes.first_changed(paths):
+            # Other builds touch a file in the cache, such as a wrapper script, to mark it as used.
+            ours = f"{os.path.realpath(self._lookup.store.folder)}/"
+            if changed := self._changes.first_changed(p for p in paths if not p.startswith(ours)):
                 raise UncacheableError(f"{changed} changed during the build")
         except (UncacheableError, OSError) as reason:
             self._report_uncacheable(state, reason)

@@ -7,10 +7,14 @@ import os
 import re
 import shutil
 import sys
+import tempfile
 
 import fakes
 import pytest
 from projects import function, kernel, run
+
+from cuda_build_ext._cache.changes import Changes
+from cuda_build_ext._cache.store import Store
 
 NOTHING_COMPILED = "0 compiled"
 VALUE = function("N")
@@ -109,6 +113,32 @@ def test_a_header_that_any_spelling_of_has_include_now_finds(project):
         cases[f"e{number}"] = {"sources": [f"{number}.cpp"], "include_dirs": ["first", "last"]}
     cases["e4"]["extra_compile_args"] = ["-DFROM_A_FLAG=__has_include(<o.h>)"]
     check_all_become_two(project, cases, lambda: project.write("last/o.h", ""))
+
+
+def test_a_macros_has_include_looks_beside_the_file_that_uses_it(project):
+    project.write("include/probe.h", '#define HAS_O __has_include("o.h")\n')
+    project.write("src/a.cpp", PROBE.replace("{}", "#include <probe.h>\n#if HAS_O", 1))
+    cases = {"e": {"sources": ["src/a.cpp"], "include_dirs": ["include"]}}
+    check_all_become_two(project, cases, lambda: project.write("src/o.h", ""))
+
+
+def test_another_builds_use_of_a_wrapper_script_is_no_change(project, tmp_path):
+    body = f'touch -c {project.cache}/v1/wrappers/*/*\nexec "$@"'
+    compiler = f"{fakes.script(tmp_path / 'wrapper', body)} g++"
+    assert "not caching" not in project.cpp(function(1)).build(CXX=compiler)
+    assert list(project.cache.glob("v1/wrappers/*/g++"))
+    Store(project.cache).prune(0)
+    assert not list(project.cache.glob("v1/wrappers/*"))
+
+
+def test_an_edit_just_before_a_build_is_told_from_one_just_after_its_start(tmp_path):
+    source = tmp_path / "a.cpp"
+    for _ in range(20):
+        source.write_text("before")
+        changes = Changes(tempfile.mkdtemp(dir=tmp_path), [str(source)])
+        assert changes.first_changed([str(source)]) is None
+        source.write_text("after")
+        assert changes.first_changed([str(source)]) == str(source)
 
 
 def test_a_retargeted_link_on_the_way_to_a_system_header(project, tmp_path):
