@@ -39,10 +39,10 @@ def load(
     Args:
         name: The module's name, which the sources see as `TORCH_EXTENSION_NAME`.
         sources: The C++ and CUDA files.
-        extra_cflags: Strings for C++ sources. Each item is split as a shell would split it.
-        extra_cuda_cflags: Strings for nvcc. `-rdc=true` also gets a device link.
-        extra_sycl_cflags: Strings for SYCL sources.
-        extra_ldflags: Strings for the link.
+        extra_cflags: Flags for C++ sources. Each item is split as a shell would split it.
+        extra_cuda_cflags: Flags for nvcc. `-rdc=true` also gets a device link.
+        extra_sycl_cflags: Flags for SYCL sources.
+        extra_ldflags: Flags for the link.
         extra_include_paths: Folders to search for headers.
         build_directory: Where to keep the library, in place of the cache.
         verbose: Print progress and the compilers' warnings.
@@ -159,16 +159,6 @@ def needs_torchs_loader() -> bool:
 
 
 def _call_torch(function: str, arguments: Mapping[str, Any]) -> Any:
-    """Call torch's own `load` or `load_inline`."""
-    import inspect
+    from .torch_fallback import call_torch  # with the probes, which a warm load must not import
 
-    from .._compat.originals import torchs_own
-    from .._config.read import exported, read_environment
-    from .._probe.msvc import variables_for_cl
-
-    theirs = torchs_own(function)
-    accepted = inspect.signature(theirs).parameters  # older releases have fewer
-    with exported(variables_for_cl(read_environment()) if sys.platform == "win32" else {}):
-        return theirs(
-            **{name: value for name, value in arguments.items() if name in accepted or value}
-        )
+    return call_torch(function, arguments)

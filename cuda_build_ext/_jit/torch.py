@@ -120,6 +120,11 @@ def _spec(
     """Describe the extension with the macros and libraries that torch's loader would give it."""
     from .._model.spec import ExtensionSpec, rpath_flags, uses_cuda
 
+    if uses_cuda(sources) and context.environment.get("PYTORCH_NVCC"):
+        context.reporter.warn(
+            "PYTORCH_NVCC is not used; set CUDACXX to choose nvcc, "
+            "or CUDA_BUILD_EXT_LAUNCHER to run it through another program"
+        )
     torch = context.framework
     libraries = ["c10", "torch_cpu", "torch"]
     if options.with_cuda or uses_cuda(sources):

@@ -348,3 +348,11 @@ def test_the_tensorflow_example(tmp_path):
     header = project.root / "add_one.h"
     header.write_text(header.read_text().replace("kStep = 1", "kStep = 5"))
     assert load().endswith("[6.0, 7.0] ['CPU', 'GPU']\n")
+
+    # TensorFlow's own layout: the kernel is in a .cu.cc, and both files test for GOOGLE_CUDA.
+    for old, new in (("add_one.cu", "add_one.cu.cc"), ("add_one.cc", "add_one.cc")):
+        project.write(new, f"#if GOOGLE_CUDA\n{(project.root / old).read_text()}#endif\n")
+    shutil.rmtree(project.cache)
+    code = code.replace("add_one.cu", "add_one.cu.cc")
+    assert load().endswith("[6.0, 7.0] ['CPU', 'GPU']\n")
+    assert targets_in(*project.cache.glob("v1/libraries/*/*.so")) == {"sm_80"}

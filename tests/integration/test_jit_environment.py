@@ -200,16 +200,36 @@ def test_torchs_headers_are_system_headers(script):
     script.run(f'check(5, "a.cpp", [{flags!r}])')
 
 
-def test_compile_inline_goes_to_torch_on_rocm(script):
-    script.run(
+def test_rocm_and_windows_hand_the_source_and_the_targets_to_torch(script):
+    output = script.run(
         """
         from torch.utils import cpp_extension
+        from cuda_build_ext._jit import api, conveniences
+        def torchs(name, cpp_sources, cuda_sources, extra_cuda_cflags, **_):
+            return cuda_sources, " ".join(extra_cuda_cflags)
+        cpp_extension.load_inline = torchs
         torch.version.hip = "6.0"
-        cpp_extension.load_inline = lambda name, cpp_sources, cuda_sources, **_: cuda_sources
-        source = compile_inline("m", "int f() { return 1; }", functions="f")
-        assert "int f() { return 1; }" in source and 'm.def("f"' in source
-        """
+        source, flags = compile_inline("m", "int f() { return 1; }", functions="f")
+        assert "int f() { return 1; }" in source and 'm.def("f"' in source and flags == "-O3"
+
+        torch.version.hip = None
+        api.needs_torchs_loader = conveniences.needs_torchs_loader = lambda: True  # as on Windows
+        target = "-gencode=arch=compute_90,code=sm_90"
+        assert compile_inline("m", "int f();", functions="f")[1] == f"-O3 {target}"
+        os.environ["CUDA_BUILD_EXT_FORCE_ARCHS"] = "9.0"
+        flags = load_inline("m", "", "int f();", extra_cuda_cflags=['-arch sm_80 -I"a  b"'])[1]
+        assert flags == f'-I"a  b" {target}', flags
+        """,
+        TORCH_CUDA_ARCH_LIST=None,
+        CUDA_BUILD_EXT_ARCHS="9.0",
     )
+    assert "for ROCm, set PYTORCH_ROCM_ARCH" in output
+
+
+def test_pytorch_nvcc_is_not_ignored_in_silence(script):
+    script.write("a.cu", module(1, KERNEL))
+    output = script.run('check(1, "a.cu")', PYTORCH_NVCC="ccache nvcc")
+    assert output.count("warning: PYTORCH_NVCC is not used") == 1
 
 
 def test_an_uncacheable_load_says_why_once(script):

@@ -1,0 +1,50 @@
+"""Windows, macOS, ROCm and SYCL: let torch's own loader compile."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from .._compat.originals import torchs_own
+from .._config.environment import Environment
+from .._config.read import exported, read_environment, read_settings
+from .._config.settings import Settings
+from .._console.output import reporter_for
+from .._context import BuildContext, installed_torch
+from .._model.nvcc_args import parse_nvcc_args, to_arguments
+from .._model.spec import uses_cuda
+from .._probe.msvc import variables_for_cl
+from .._select.targets import TARGET_OPTIONS
+from .request import Strings, as_list
+from .torch import imported_torch
+
+
+def call_torch(function: str, arguments: Mapping[str, Any]) -> Any:
+    """Call torch's own `load` or `load_inline`."""
+    environment = read_environment()
+    settings = read_settings(environment)
+    has_cuda = arguments.get("cuda_sources") or uses_cuda(arguments.get("sources", ()))
+    if has_cuda and (settings.archs or settings.force_archs):  # settings that torch doesn't know
+        flags = _with_targets(arguments["extra_cuda_cflags"], environment, settings)
+        arguments = {**arguments, "extra_cuda_cflags": flags}
+    theirs = torchs_own(function)
+    accepted = inspect.signature(theirs).parameters  # older releases have fewer
+    with exported(variables_for_cl(environment) if sys.platform == "win32" else {}):
+        return theirs(
+            **{name: value for name, value in arguments.items() if name in accepted or value}
+        )
+
+
+def _with_targets(flags: Strings, environment: Environment, settings: Settings) -> list[str]:
+    """Replace the target flags by the chosen ones."""
+    reporter = reporter_for(verbose=settings.verbose, quiet=True)
+    if imported_torch().version.hip is not None:
+        reporter.warn("archs and force-archs name CUDA targets; for ROCm, set PYTORCH_ROCM_ARCH")
+        return as_list(flags)
+    # torch joins the items with spaces for a shell, so splitting at spaces keeps any quoting.
+    words = [word for item in as_list(flags) for word in str(item).split(" ")]
+    context = BuildContext(environment, settings, reporter, installed_torch(environment, settings))
+    others = (option for option in parse_nvcc_args(words) if option.name not in TARGET_OPTIONS)
+    return [*to_arguments(others), *context.targets(words).flags]
