@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 from setuptools import Extension
 
+from .._model.arch import canonical
 from .._model.build_record import RECORD_FILE
 from .._model.gcc_args import Option, parse_gcc_args, to_arguments
 from .._model.spec import ExtensionSpec
-from .._setuptools import import_check
+from .._probe.elf import read_elf
+from .._probe.fatbin import device_code
+from .._setuptools import import_check, torch_fallback
 from .._setuptools.build_ext import BuildExtension
 from .._setuptools.outputs import Outputs, package_folders
 from . import metadata
-from .project import Project, Purpose
+from .project import Built, Project, Purpose
 
 
 def install(project: Project) -> None:
@@ -101,16 +106,37 @@ class _BuildExt(BuildExtension if TYPE_CHECKING else object):  # type: ignore[mi
         # Python's and conda's own link flags name folders of this machine, so those are dropped.
         return replace(spec, base_link_flags=_split_run_paths(spec.base_link_flags)[1])
 
+    def _hand_over(self, extension: Extension, changes: torch_fallback.Changes) -> None:
+        with contextlib.ExitStack() as stack:
+            for name in () if self.editable_mode else ("linker_so", "linker_so_cxx"):
+                if command := getattr(self.compiler, name, None):
+                    kept = list(_split_run_paths(tuple(command))[1])
+                    stack.enter_context(mock.patch.object(self.compiler, name, kept))
+            super()._hand_over(extension, changes)
+
     def run(self) -> None:
         """Build, and put an import check beside each copy of an extension that uses torch."""
         super().run()
+        if torch_fallback.is_needed(self.extensions, self.context):
+            return  # a build record describes only CUDA and CPU builds for Linux
         self.project.has_compiled = bool(self.built)
-        record = self.project.record(self.built)
+        built = {ext.name: self._summary(ext) for ext in self.extensions if ext.name in self.built}
+        record = self.project.record = self.project.make_record(built)
         for extension in self.extensions:
             if record and metadata.uses_torch(extension) and self.context.settings.import_check:
                 name = self.get_ext_fullname(extension.name)
                 for library in self.copies_of(extension):
                     import_check.write(library, name, self.distribution.get_name(), record)
+
+    def _summary(self, extension: Extension) -> Built:
+        """Say what an extension was built with and for. Only the binary knows what torch made."""
+        if plan := self.built[extension.name]:
+            return Built(plan.toolkit, plan.archs)
+        if not metadata.uses_cuda(extension):
+            return Built(None, ())
+        sources = device_code(read_elf(self._locations(extension)[0]))
+        archs = canonical(image.arch for images in sources for image in images)
+        return Built(self.context.toolkit, archs)
 
     def get_output_mapping(self) -> dict[str, str]:
         """Add the import checks, because a strict editable install links only the listed files."""
@@ -128,8 +154,7 @@ class _BdistWheel:
 
     def write_wheelfile(self, wheelfile_base: str, *arguments: Any, **keywords: Any) -> None:
         super().write_wheelfile(wheelfile_base, *arguments, **keywords)  # type: ignore[misc]
-        built = self.project.distribution.get_command_obj("build_ext").built
-        if record := self.project.record(built):
+        if record := self.project.record:
             Path(wheelfile_base, RECORD_FILE).write_text(record.to_json(), encoding="utf-8")
 
 

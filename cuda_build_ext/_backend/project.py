@@ -7,17 +7,17 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from setuptools import Extension
 
 from .._cache.store import digest_of
 from .._config.read import declared_extensions
 from .._context import BuildContext
-from .._model.arch import format_list
+from .._model.arch import Arch, format_list
 from .._model.build_record import BuildRecord
 from .._model.errors import BuildError
-from .._model.plan import ExtensionPlan
+from .._model.toolchain import Toolkit
 from .._setuptools.sdist_files import all_flags, project_files
 from . import metadata
 from .extensions import make_extension
@@ -32,6 +32,13 @@ class Purpose(enum.Enum):
     EDITABLE = enum.auto()
 
 
+class Built(NamedTuple):
+    """What one extension was built with, and for."""
+
+    toolkit: Toolkit | None
+    archs: tuple[Arch, ...]
+
+
 @dataclass
 class Project:
     """A setuptools distribution and our state for it, during one hook."""
@@ -42,6 +49,7 @@ class Project:
     no_torch: BuildError | None  # why torch wasn't found, to be raised if it is needed
     distribution: Any = None
     has_compiled: bool = False
+    record: BuildRecord | None = None
 
     @property
     def extensions(self) -> list[Extension]:
@@ -104,13 +112,13 @@ class Project:
         requirements = [*others, requirement]
         distribution.install_requires = distribution.metadata.install_requires = requirements
 
-    def record(self, built: Mapping[str, ExtensionPlan]) -> BuildRecord | None:
+    def make_record(self, built: Mapping[str, Built]) -> BuildRecord | None:
         """Make the build record. None if nothing that was built uses torch."""
         torch = self.context.framework
         extensions = [ext for ext in self.extensions if ext.name in built]
         if torch is None or not any(map(metadata.uses_torch, extensions)):
             return None
-        toolkit = next((plan.toolkit for plan in built.values() if plan.toolkit), None)
+        toolkit = next((one.toolkit for one in built.values() if one.toolkit), None)
         floor = metadata.stable_floor(extensions, torch)
         return BuildRecord(
             torch=torch.version,

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import json
+import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -13,23 +15,28 @@ from typing import Any
 from .._compat import originals
 from .._compat.helpers import cuda_home
 from .._config.environment import RUN_VARIABLE
+from .._config.read import exported
 from .._console.reporter import write_message
-from .._jit.api import load, load_inline
+from .._context import current_context
+from .._jit.api import load, load_inline, needs_torchs_loader
 from .._jit.loaded import make_importable
+from .._jit.request import absolute, split_flags
 from .._model.build_isolation import PIP_BUILD_FOLDER
 from .._model.errors import BuildError
 from .._model.spec import uses_cuda
-from .._setuptools import build_ext
+from .._setuptools import build_ext, torch_changes
 from .._setuptools.extension import CppExtension, CUDAExtension
+from .._setuptools.torch_environment import for_torch
+from .._setuptools.torch_fallback import Changes
 
 
 class BuildExtension(build_ext.BuildExtension):
     """Our command, with warnings for a project that was written for torch's builder."""
 
     def build_extensions(self) -> None:
+        self._unknown_options = []  # torch ignores these, and the user can't mend the project
         self._warn_of_another_torch()
         self._warn_of_unused_kernels()
-        self._unknown_options = []  # torch ignores these, and the user can't mend the project
         super().build_extensions()
 
     def _warn_of_another_torch(self) -> None:
@@ -66,12 +73,37 @@ def _in_place_of(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callab
 
     @functools.wraps(theirs)
     def load_and_register(*args: Any, **kwargs: Any) -> Any:
-        loaded = ours(**inspect.signature(theirs).bind_partial(*args).arguments, **kwargs)
+        arguments = dict(**inspect.signature(theirs).bind_partial(*args).arguments, **kwargs)
+        loaded = _load(theirs, ours, arguments)
         if isinstance(loaded, ModuleType):
             make_importable(loaded)
         return loaded
 
     return load_and_register
+
+
+def _load(theirs: Callable[..., Any], ours: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """Call our loader, or torch's if the project has changed how that works."""
+    changes = torch_changes.in_module([ours.__name__])
+    is_changed = changes != torch_changes.TorchChanges() or "PYTORCH_NVCC" in os.environ
+    if not is_changed or needs_torchs_loader():
+        return ours(**arguments)
+    with exported(changes.variables):
+        context = current_context(quiet=True, for_a_build=True)
+        has_cuda = arguments.get("with_cuda") or arguments.get("cuda_sources")
+        has_cuda = has_cuda or uses_cuda(absolute(arguments.get("sources")))
+        in_nvcc = bool(has_cuda) and torch_changes.names_another_nvcc(context)
+        named = str(Changes(in_torch=changes.for_torch, in_nvcc=in_nvcc))
+        if not named:
+            torch_changes.report_unused(changes, context)
+            return ours(**arguments)
+        context.reporter.notice(
+            f"torch's loader compiles here, without our cache and fast path, "
+            f"to honour the change to {named}"
+        )
+        flags = split_flags(arguments.get("extra_cuda_cflags")) if has_cuda else None
+        with for_torch(context, sys.platform, flags):
+            return theirs(**arguments)
 
 
 def install(module: Any) -> None:
@@ -89,6 +121,6 @@ def install(module: Any) -> None:
             setattr(BuildExtension, name, helper)
     vars(module).update(ours)
     try:
-        module.CUDA_HOME = cuda_home()
+        module.CUDA_HOME = torch_changes.set_by_run["CUDA_HOME"] = cuda_home()
     except BuildError as error:  # importing must not fail; a build will
         write_message(f"cuda-build-ext: warning: {error}\n")

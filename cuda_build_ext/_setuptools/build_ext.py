@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,15 @@ from setuptools.command.build_ext import build_ext
 from setuptools.extension import Library
 
 from .. import _pipeline as pipeline
+from .._config.read import exported
 from .._config.settings import Settings
 from .._config.tables import key_names, unknown_key
 from .._context import BuildContext, current_context
 from .._model.errors import BuildError
 from .._model.plan import ExtensionPlan
 from .._model.spec import BuildRequest, ExtensionSpec
-from . import torch_fallback
+from . import torch_changes, torch_fallback
+from .compiler_changes import CompilerWatch
 from .library_files import LibraryFiles
 from .sdist_files import project_files
 from .translate import Recorder, to_spec
@@ -49,6 +52,9 @@ class BuildExtension(LibraryFiles, build_ext):
     Use it as `setup(cmdclass={"build_ext": BuildExtension})`. It compiles all extensions together,
     unless a subclass overrides `build_extension`. A failure raises an error that is both a
     `BuildError` and setuptools' `CompileError`. An optional extension that fails only warns.
+
+    If the project patches `torch.utils.cpp_extension` or the methods or programs of
+    `self.compiler`, torch's builder does the compiling, and a notice says so.
     """
 
     @classmethod
@@ -70,7 +76,7 @@ class BuildExtension(LibraryFiles, build_ext):
         self.use_ninja = kwargs.pop("use_ninja", True)
         self._settings = {key: kwargs.pop(key) for key in list(kwargs) if key in _SETTING_KEYS}
         self._context: BuildContext | None = None
-        self.built: dict[str, ExtensionPlan] = {}
+        self.built: dict[str, ExtensionPlan | None] = {}  # None if another builder compiled it
         super().__init__(*args, **kwargs)
         known = {option[0].rstrip("=").replace("-", "_") for option in self.user_options}
         self._unknown_options = [key for key in kwargs if key not in known]
@@ -80,13 +86,24 @@ class BuildExtension(LibraryFiles, build_ext):
         """The context of this build, made when first needed."""
         if self._context is None:
             debugging = {"fast": False} if self.debug else {}  # a debugger wants all of torch's API
-            self._context = current_context(
-                {**self._settings, **debugging}, quiet=not self.verbose, for_a_build=True
-            )
+            with exported(torch_changes.in_module().variables):
+                context = current_context(
+                    {**self._settings, **debugging}, quiet=not self.verbose, for_a_build=True
+                )
+            self._context = torch_changes.with_nvcc_launcher(context)
             for key in self._unknown_options:
                 problem = unknown_key(f"the option {key}", key, key_names(Settings))
                 self._context.reporter.warn(str(problem))
         return self._context
+
+    @property
+    def _jobs(self) -> int | None:
+        """The number that `-j` gives."""
+        return None if isinstance(self.parallel, bool) or not self.parallel else int(self.parallel)
+
+    @cached_property
+    def _watch(self) -> CompilerWatch:
+        return CompilerWatch()
 
     def initialize_options(self) -> None:
         super().initialize_options()
@@ -110,29 +127,33 @@ class BuildExtension(LibraryFiles, build_ext):
         # A library of torch operators need not have the PyInit_ function that setuptools expects.
         return ext.export_symbols if os.name == "nt" else super().get_export_symbols(ext)
 
+    def run(self) -> None:
+        if self.extensions:  # now, since a subclass may set CC once setuptools has read it
+            self._watch = CompilerWatch()
+        super().run()
+
     def build_extensions(self) -> None:
-        """Build all extensions: together, one by one for a subclass, or with torch's builder."""
+        """Build all extensions: together, or one by one for a subclass."""
         self.check_extensions_list(self.extensions)
         self._context = None  # a subclass may have set variables since
         with _without_traceback():
-            if torch_fallback.is_needed(self.extensions, self.context):
-                torch_fallback.build(self, self.context)
-            elif type(self).build_extension is BuildExtension.build_extension and not self.shlibs:
-                self._build_together(self.extensions)
-            else:
-                # The override may use each file as soon as its call to super() returns.
+            if type(self).build_extension is BuildExtension.build_extension and not self.shlibs:
+                self._build(self.extensions)
+                return
+            # The override may use each file as soon as its call to super() returns.
+            with self._watch.forwarding(self.compiler):
                 for extension in self.extensions:
                     with self._unless_optional(extension):
-                        self._context = None
                         self.build_extension(extension)
 
     def build_extension(self, ext: Extension) -> None:
         """Build one extension. A subclass may override this and call it."""
+        self._context = None  # the override may have set variables, or patched torch
         with _without_traceback():
-            if isinstance(ext, Library) or torch_fallback.is_needed(self.extensions, self.context):
+            if isinstance(ext, Library):
                 super().build_extension(ext)
             else:
-                self._build_together([ext])
+                self._build([ext])
 
     def get_source_files(self) -> list[str]:
         """List the sources and their headers, so that an sdist is complete."""
@@ -146,7 +167,7 @@ class BuildExtension(LibraryFiles, build_ext):
         """Turn a failure in this block into a warning, if the extension is optional."""
         try:
             yield
-        except (setuptools_errors.CCompilerError, setuptools_errors.BaseError) as error:
+        except (setuptools_errors.CCompilerError, setuptools_errors.BaseError, BuildError) as error:
             if not extension.optional:
                 raise
             self._skip(extension.name, error)
@@ -154,18 +175,38 @@ class BuildExtension(LibraryFiles, build_ext):
     def _skip(self, name: str, error: Exception) -> None:
         self.context.reporter.warn(f"the optional extension {name} was not built: {error}")
 
-    def _build_together(self, extensions: Sequence[Extension]) -> None:
-        """Send these extensions through the pipeline as one request."""
-        specs = []
+    def _build(self, extensions: Sequence[Extension]) -> None:
+        """Hand over the extensions that need another builder, and build the rest together."""
+        in_torch = torch_changes.in_module()
+        is_elsewhere = torch_fallback.is_needed(self.extensions, self.context)
+        ours = []
         for extension in extensions:
             if extension.optional:  # if it fails, an earlier build of it must not be shipped
                 Path(self.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
             with self._unless_optional(extension):
+                changes = torch_fallback.Changes()
+                if not is_elsewhere:
+                    changes = changes.find(self, extension, self._watch, in_torch.for_torch)
+                if is_elsewhere or str(changes):
+                    self._hand_over(extension, changes)
+                else:
+                    ours.append(extension)
+        if ours:
+            torch_changes.report_unused(in_torch, self.context)
+            self._build_together(ours)
+
+    def _hand_over(self, extension: Extension, changes: torch_fallback.Changes) -> None:
+        forwarders, build = self._watch.forwarders, super().build_extension
+        torch_fallback.build(self, extension, changes, forwarders, build)
+        self.built[extension.name] = None
+
+    def _build_together(self, extensions: Sequence[Extension]) -> None:
+        """Send these extensions through the pipeline as one request."""
+        specs = []
+        for extension in extensions:
+            with self._unless_optional(extension):
                 specs.append(self._describe(extension))
-        jobs = None if isinstance(self.parallel, bool) else self.parallel
-        request = BuildRequest(
-            os.getcwd(), tuple(specs), jobs and int(jobs), bool(self._ignores_cache)
-        )
+        request = BuildRequest(os.getcwd(), tuple(specs), self._jobs, bool(self._ignores_cache))
         summary = pipeline.build(request, self.context)
         self.built.update(summary.built)
         for name, error in summary.failed.items():

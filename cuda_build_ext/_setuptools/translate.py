@@ -83,7 +83,7 @@ def to_spec(extension: Extension, recorder: Recorder, context: BuildContext) -> 
         ),
         depends=tuple(filter(os.path.isfile, _strings(extension.depends))),
         language=linking.get("target_lang"),
-        uses_framework=_uses_torch(extension, sources, include_dirs, context),
+        uses_framework=uses_torch(extension, sources, include_dirs, context),
         optional=bool(extension.optional),
     )
 
@@ -127,7 +127,7 @@ def _torch_macros(
     return (*macros, f"-DTORCH_EXTENSION_NAME={extension.name.rpartition('.')[2]}")
 
 
-def _uses_torch(
+def uses_torch(
     extension: Extension, sources: Sequence[str], include_dirs: Sequence[str], context: BuildContext
 ) -> bool:
     """Whether the extension needs torch's headers and flags, even as a plain `Extension`."""

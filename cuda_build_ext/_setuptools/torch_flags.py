@@ -1,0 +1,121 @@
+"""Put our choices and repairs into an extension that torch's builder is to compile."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from setuptools import Extension
+
+from .._compat.originals import torchs_own
+from .._context import BuildContext
+from .._model.nvcc_args import last_value, parse_nvcc_args, to_arguments
+from .._model.spec import is_cuda_source, uses_cuda
+from .._plan.flags import with_standard
+from .._select.targets import TARGET_OPTIONS, names_targets
+from .._steps.compile import THREADS_SINCE
+from .extension import CUDA_LIBRARIES, TorchExtension
+
+
+def prepared_extension(
+    original: Extension,
+    groups: dict[str, list[str]],
+    changed_in_torch: Collection[str],
+    changed_in_compiler: Collection[str],
+    context: BuildContext,
+) -> Extension:
+    """Return a copy of an extension with the flags and libraries that torch's builder needs."""
+    extension: Any = copy.copy(original)
+    extension.optional = False  # our command deals with the failure
+    if isinstance(original, TorchExtension):
+        # torch's constructor adds this platform's GPU libraries, and hipifies for ROCm.
+        made = torchs_own("CUDAExtension" if original.is_cuda else "CppExtension")(
+            original.name,
+            list(original.sources),
+            include_dirs=list(original.include_dirs),
+            library_dirs=list(original.library_dirs),
+            libraries=[
+                library
+                for library in original.libraries
+                if not (original.is_cuda and library in CUDA_LIBRARIES)
+            ],
+            py_limited_api=original.py_limited_api,
+        )
+        for name in ("sources", "include_dirs", "library_dirs", "libraries"):
+            setattr(extension, name, list(dict.fromkeys(getattr(made, name))))
+    groups = dict(groups)
+    if isinstance(original, TorchExtension) or "torch" in original.libraries:
+        for key in ("cxx", "nvcc"):
+            groups[key] = _with_raised_standard(groups[key], context)
+    if not context.torch.is_rocm and uses_cuda(original.sources):
+        if getattr(original, "archs", None) or getattr(original, "source_archs", None):
+            groups["nvcc"] = _with_declared_targets(groups["nvcc"], original, context)
+        if names_targets(groups["nvcc"]) or "_get_cuda_arch_flags" not in changed_in_torch:
+            groups["nvcc"] = _with_targets(groups["nvcc"], context, len(extension.sources))
+        _add_device_link(groups)
+    extension.extra_compile_args = groups
+    if changed_in_compiler and not isinstance(original.extra_compile_args, Mapping):
+        if (flags := _as_one_list(groups, original)) is not None:
+            extension.extra_compile_args = flags
+    return extension  # type: ignore[no-any-return]
+
+
+def _as_one_list(groups: dict[str, list[str]], extension: Extension) -> list[str] | None:
+    """Return flags for every source, since a project's code expects the list that it gave."""
+    if "nvcc_dlink" in groups:
+        return None
+    if all(map(is_cuda_source, extension.sources)):
+        return groups["nvcc"]
+    # torch's builder takes the targets from TORCH_CUDA_ARCH_LIST, unless a flag contains "arch".
+    loses_targets = uses_cuda(extension.sources) and any("arch" in flag for flag in groups["cxx"])
+    return None if loses_targets else groups["cxx"]
+
+
+def _with_declared_targets(flags: list[str], extension: Any, context: BuildContext) -> list[str]:
+    """Put the `archs` of pyproject.toml into the flags. torch's builder has none for one source."""
+    if extension.source_archs:
+        context.reporter.warn(
+            f"torch's builder can't carry out the source-archs of {extension.name}"
+        )
+    if not extension.archs:
+        return flags
+    targets = context.target_chooser.from_list(extension.archs, f"the archs of {extension.name}")
+    return [*_without_targets(flags), *targets.flags]
+
+
+def _without_targets(flags: list[str]) -> tuple[str, ...]:
+    return to_arguments(o for o in parse_nvcc_args(flags) if o.name not in TARGET_OPTIONS)
+
+
+def _add_device_link(groups: dict[str, list[str]]) -> None:
+    """Give relocatable device code its device link, for the targets that it is compiled for."""
+    options = parse_nvcc_args(groups["nvcc"])
+    if last_value(options, "-rdc") == "true":
+        groups.setdefault("nvcc_dlink", ["-dlink"])
+    if "nvcc_dlink" in groups and not names_targets(groups["nvcc_dlink"]):
+        targets = to_arguments(option for option in options if option.name in TARGET_OPTIONS)
+        groups["nvcc_dlink"] = [*groups["nvcc_dlink"], *targets]
+
+
+def _with_raised_standard(flags: list[str], context: BuildContext) -> list[str]:
+    """Raise a standard that the project names. torch's builder adds one where it names none."""
+    spelled = [flag.replace("/std:", "-std=") for flag in flags]
+    raised = with_standard(spelled, context.torch, context.reporter)
+    return [
+        new.replace("-std=", "/std:") if "/std:" in old else new
+        for old, new in zip(flags, raised, strict=False)
+    ]
+
+
+def _with_targets(flags: list[str], context: BuildContext, files: int) -> list[str]:
+    """Replace the target flags by the chosen ones, and add `--threads`."""
+    targets = context.targets(tuple(flags))
+    context.reporter.info(f"targets {targets}")
+    options = parse_nvcc_args(flags)
+    result = list(flags)  # a patch of torch's builder may look for them just as they are
+    if to_arguments(option for option in options if option.name in TARGET_OPTIONS) != targets.flags:
+        result = [*_without_targets(flags), *targets.flags]
+    if context.toolkit.release >= THREADS_SINCE and last_value(options, "-t") is None:
+        result += ["--threads", str(context.budget().nvcc_threads(files, len(targets.archs)))]
+    return result
