@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +29,10 @@ def run_capture(
     argv: Sequence[str], environment: Environment, timeout: float = 60, folder: str | None = None
 ) -> CapturedOutput:
     """Run a short command in the C locale. A failure to start, or a timeout, is not raised."""
+    variables = {**environment.for_compilers(), "LC_ALL": "C"}
+    # nvcc fails if TMPDIR is full or missing. Python passes over such a folder, as a build will.
+    with contextlib.suppress(OSError):
+        variables["TMPDIR"] = tempfile.gettempdir()
     try:
         done = subprocess.run(
             argv,
@@ -34,7 +40,7 @@ def run_capture(
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env={**environment.for_compilers(), "LC_ALL": "C"},
+            env=variables,
             timeout=timeout,
             check=False,
         )

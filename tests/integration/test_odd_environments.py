@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from projects import function, kernel, run
+from projects import function, kernel, run, toolkit
 
 NO_HOME = "import pwd\ndef unknown(uid): raise KeyError(uid)\npwd.getpwuid = unknown"
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
@@ -67,6 +67,11 @@ def test_the_logs_of_failed_builds_are_pruned(project):
         project.build(ok=False, CUDA_BUILD_EXT_CACHE_SIZE="200K")
     logs = [path.stat().st_size for path in project.cache.rglob("*.log")]
     assert 200 * 1024 / 3 < sum(logs) <= 200 * 1024
+
+
+def test_a_temporary_folder_that_cannot_be_used_hides_no_toolkit(project, tmp_path):
+    project.cuda().build(TMPDIR=tmp_path / "missing", CUDACXX=toolkit().nvcc)
+    assert "0 compiled" in project.build(CUDACXX=toolkit().nvcc)
 
 
 @pytest.mark.needs("unshare")
