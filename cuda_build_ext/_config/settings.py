@@ -23,7 +23,9 @@ class Settings:
     system_toolkits: bool = key(
         True, SWITCH, "Look for toolkits in `/usr/local`, `/opt` and the like."
     )
-    strict: bool = key(False, SWITCH, "Fail on a minor CUDA mismatch or a dropped target.")
+    strict: bool = key(
+        False, SWITCH, "Fail on a minor CUDA mismatch, a dropped target or an undefined symbol."
+    )
     verbose: bool = key(False, SWITCH, "Print commands, and why each file is rebuilt.")
     cache: bool = key(True, SWITCH, "Reuse objects and libraries from earlier builds.")
     cache_dir: str | None = key(None, TEXT, "The cache's folder, if not the user's cache folder.")

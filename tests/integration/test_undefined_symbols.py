@@ -178,7 +178,7 @@ def test_a_pinned_abi_is_overridden_only_where_it_breaks_the_import(project):
     project.write("a.cpp", source + function("sizeof(std::string)"))
     output = project.build(ok=False, CUDA_BUILD_EXT_STRICT=1)
     assert causes(output) == {
-        "c10::setThreadName(std::string)": "it has the old C++ ABI, and libc10.so defines it with the C++11"
+        "c10::setThreadName(std::string)": "it has the old C++ ABI, and libc10.so defines it with the C++11 ABI"
     }
     assert f"overriding its {OLD_ABI}" in project.build()
     assert project.value() == 32

@@ -87,9 +87,9 @@ class Explainer:
         for other in similar:
             if other.symbol != symbol and cxx_names.differ_in_abi(name, names[other.symbol]):
                 is_old = "cxx11" not in symbol
-                used, defined = ("old", "C++11") if is_old else ("C++11", "old")
+                used, defined = ("old C++", "C++11") if is_old else ("C++11", "old C++")
                 cause = (
-                    f"it has the {used} C++ ABI, and {other.place} defines it with the {defined}"
+                    f"it has the {used} ABI, and {other.place} defines it with the {defined} ABI"
                 )
                 return Undefined(name, Diagnosis(cause, _ABI_FIX), is_old)
         causes = self._causes(symbol, similar, names)
