@@ -8,7 +8,8 @@ from functools import partial
 from .._config.environment import Environment
 from .._config.settings import Settings
 from .._console.reporter import Reporter
-from .._fastpath.eligibility import reason_to_avoid
+from .._fastpath.eligibility import could_gain, reason_to_avoid, reason_to_keep_whole
+from .._fastpath.safety_checks import would_fail_again
 from .._fastpath.steps import fast_path_version, fast_steps
 from .._model.plan import BuildPlan
 from .._steps.compile import plain_steps
@@ -24,7 +25,7 @@ def compile_mode(settings: Settings) -> str:
     if not settings.fast:
         return "plain"
     kind = "verified" if settings.verify else "shared" if wants_launcher(settings) else "fast"
-    return f"{kind} {fast_path_version()}"
+    return f"{kind} {fast_path_version()}" + " unchecked" * settings.fast_unchecked
 
 
 @dataclass(frozen=True)
@@ -38,36 +39,48 @@ class Strategy:
 
     def steps_for(self, source: SourceState) -> CompileSteps:
         """The steps to try for a source. Fast ones also give the source its fallback."""
-        command, source.fallback = source.compile, None
-        if self.settings.fast and not source.fell_back:
-            reason = reason_to_avoid(command, self.plan)
-            if reason is None and self.cache.has_fallen_back(source):
-                reason = "it failed for this file before"
-            if reason is None:
-                source.fallback = partial(self._fall_back, source)
-                return fast_steps(
-                    command,
-                    self.plan,
-                    source.extension.name,
-                    source.folder,
-                    self.cache.step_cache(source),
-                    self.launchers.for_steps(command),
-                    verify=self.settings.verify,
-                )
-            self.reporter.detail(f"no fast path for {command.source}: {reason}")
-        return plain_steps(
+        command, settings = source.compile, self.settings
+        if not (settings.fast and could_gain(command, self.plan)) or source.fell_back:
+            return self._plain_steps(source)
+        reason = reason_to_avoid(command)
+        if reason is None and (failure := self.cache.remembered_fallback(source)):
+            reason = f"it failed for this file before: {failure}"
+        if reason:
+            self.reporter.notice(f"no fast path for {command.source}: {reason}")
+            return self._plain_steps(source)
+        source.fallback = partial(self._fall_back, source)
+        return fast_steps(
             command,
+            self.plan,
+            source.extension.name,
+            source.folder,
+            self.cache.step_cache(source),
+            self.launchers.for_steps(command),
+            verify=settings.verify,
+            keep_whole_because=reason_to_keep_whole(
+                command,
+                self.plan.framework,
+                trusts_any_torch=settings.fast_unchecked or settings.verify,
+            ),
+        )
+
+    def _plain_steps(self, source: SourceState) -> CompileSteps:
+        source.fallback = None
+        return plain_steps(
+            source.compile,
             self.plan.root,
             source.folder,
-            self.launchers.for_plain(command),
+            self.launchers.for_plain(source.compile),
             reproducible=self.environment.get("SOURCE_DATE_EPOCH") is not None,
         )
 
     def _fall_back(self, source: SourceState, failure: StepResult) -> CompileSteps:
         # The error is shown now: if the source is at fault, confirming that takes a whole compile.
-        error = "".join(f": {line}" for line in first_error(failure.output)[:1])
-        self.reporter.info(
-            f"the fast path failed for {source.compile.source}; compiling it the plain way{error}"
+        error = "".join(first_error(failure.output)[:1]) or "it printed nothing"
+        self.reporter.notice(
+            f"the fast path failed for {source.compile.source}; compiling it the plain way: {error}"
         )
         source.fell_back = True
-        return self.steps_for(source)
+        if would_fail_again(failure.output):
+            self.cache.remember_fallback(source, error)
+        return self._plain_steps(source)

@@ -7,9 +7,10 @@ import re
 from functools import partial
 from pathlib import Path
 
+from .._steps.outputs import require_whole
 from .._steps.runner import CommandRunner
 from . import safety_checks
-from .context import SHAKEN, FastContext
+from .context import FastContext
 from .dry_run import Argv, DevicePass, NvccSteps, value_after
 from .launcher_actions import run_device_tool
 from .step_cache import run_cached
@@ -18,7 +19,7 @@ _DATA_LINES = re.compile(rb'(?:^"\.quad [^"\n]*\\n"\n)+', re.MULTILINE)
 _DATA_LENGTH = re.compile(rb"(?<=fatbinData\[)\d+")
 _DATA_FILE = "device-code.s"
 # Below 768 MiB GCC collects no garbage. That saves a sixth of its time, and changes no output.
-_LITTLE_COLLECTING = ("--param", "ggc-min-heapsize=786432")
+LITTLE_COLLECTING = ("--param", "ggc-min-heapsize=786432")
 _TEMPLATE = "wrapper.template"
 _ASSEMBLY = "host.s"
 
@@ -27,41 +28,30 @@ def preprocess(context: FastContext, runner: CommandRunner, argv: Argv, pass_nam
     """Preprocess with the real headers, and tree-shake the result in place. Says if it shrank."""
     runner.run([*argv, *context.macro_prefix_maps(), "-MD", "-MF", context.depfile(pass_name)])
     path = Path(value_after(argv, "-o"))
-    unit = path.read_bytes().decode("latin-1") if context.torch_include else ""
+    unit = path.read_bytes().decode("latin-1")
     if "namespace c10" not in unit and "namespace pybind11" not in unit:
         return False
     from .tree_shake import UnreadableError, tree_shake  # compiling its patterns takes 0.1 s
 
     try:
-        shaken = tree_shake(
-            unit, context.torch_include, context.library_includes, for_device=pass_name != "host"
-        )
+        if context.keep_whole_because:
+            raise UnreadableError(context.keep_whole_because)
+        shaken = tree_shake(unit, context.headers, for_device=pass_name != "host")
     except UnreadableError as why:
-        runner.result.remarks.append(f"{context.source} is not shortened: {why}")
+        runner.result.notices.append(
+            f"{context.source} is compiled with all of torch's headers: {why}"
+        )
         return False
     safety_checks.note_removed(context, pass_name, shaken)
-    path.write_bytes(shaken.text.encode("latin-1"))
-    return bool(shaken.removed_names)
-
-
-def preprocess_cxx(context: FastContext, runner: CommandRunner) -> bool:
-    *compiler, _, source = context.argv
-    return preprocess(
-        context, runner, (*compiler, "-E", source, "-o", context.path(SHAKEN)), "host"
-    )
-
-
-def compile_cxx(context: FastContext, runner: CommandRunner) -> None:
-    *compiler, _, source = context.argv
-    unit = context.path(SHAKEN) if preprocess_cxx(context, runner) else source
-    runner.run([*compiler, *_LITTLE_COLLECTING, "-c", unit, "-o", context.object])
-    safety_checks.require_complete(context, runner)
+    path.write_bytes(shaken.unit.encode("latin-1"))
+    return bool(shaken.removed)
 
 
 def front_end(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> None:
     """Have cudafe++ turn the source into plain C++ for the host compiler."""
     preprocess(context, runner, nvcc.preprocess, "host")
     runner.run([argument for argument in nvcc.cudafe if argument != "--gen_module_id_file"])
+    require_whole(runner, [nvcc.host_source])
     os.unlink(value_after(nvcc.preprocess, "-o"))
 
 
@@ -92,7 +82,8 @@ def make_cubin(context: FastContext, runner: CommandRunner, ptx: str, ptxas: Arg
 def compile_host(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> None:
     """Compile the host half to assembly that has an `.include` where the device code will go."""
     wrapper = Path(nvcc.fatbinary_output("--embedded-fatbin"))
-    runner.run([nvcc.fatbinary[0], "-64", f"--embedded-fatbin={wrapper}"])
+    relocatable = [argument for argument in nvcc.fatbinary if argument == "--device-c"]
+    runner.run([nvcc.fatbinary[0], "-64", f"--embedded-fatbin={wrapper}", *relocatable])
     template = _split_wrapper(wrapper, runner)[0]
     for path in (wrapper, Path(context.path(_TEMPLATE))):
         path.write_bytes(template)
@@ -100,7 +91,7 @@ def compile_host(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -
     # Kernel bodies are compiled out of this translation unit, so editing one leaves it as it was.
     unit = runner.run([*compiler, "-E", "-w"], capture=True) if context.step_cache else b""
     assembly = context.path(_ASSEMBLY)
-    argv = [*compiler, *_LITTLE_COLLECTING, "-S", "-o", assembly]
+    argv = [*compiler, *LITTLE_COLLECTING, "-S", "-o", assembly]
     run_cached(context, runner, argv, unit, [assembly], runner.run)
     safety_checks.require_no_missing_definition(runner)
 
@@ -119,6 +110,7 @@ def assemble(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> No
 
 def _split_wrapper(path: Path, runner: CommandRunner) -> tuple[bytes, bytes]:
     """fatbinary's C file with its data replaced by an `.include`, and that data as assembly."""
+    require_whole(runner, [path])
     wrapper = path.read_bytes()
     found = _DATA_LINES.search(wrapper)
     if found is None:

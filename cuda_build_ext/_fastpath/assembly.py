@@ -12,10 +12,12 @@ _LOCAL_LABEL = re.compile(r"\.L(?!C\d)\w+")
 _NUMBERED = re.compile(r"(?<=[\w$])\.(?:_anon_|_)?\d+\b")
 # A constructor's variants are one function with aliases, or several, as they are needed.
 _VARIANT = re.compile(r"(?<=[CD])[12](?=[EI])")
-_STANDARD_LIBRARY = re.compile(r"_ZZ?N?K?(?:S[atsiod]|9__gnu_cxx)")
-_TORCH_TYPE = re.compile(r"N(?:2at|3c10|5torch|6caffe2|8pybind11)")
+# The text of __PRETTY_FUNCTION__, in which GCC may or may not spell out default template arguments.
+_SIGNATURE = re.compile(r'\.string\t".*\w.*\(.*\)(?: const)?(?: \[with .*\])?"')
+_TEMPLATE_ARGUMENTS = re.compile(r"<[^<>]*>")
+# Unoptimised, GCC adds a `nop` here and there, only for a debugger to stop at.
 _NO_CODE = re.compile(
-    r"#|\.(?:section|text|data|bss|p2align|align|type|size|globl|weak|hidden|local|file|loc|ident"
+    r"#|nop$|\.(?:section|text|data|bss|p2align|align|type|size|globa?l|weak|hidden|local|file|loc|ident"
     r"|cfi_sections|set|comm|include)\b|\.L(?:FB|FE|BB|BE|VL|BI|COLD[BE]|HOT[BE])\d+:|\.L\w*text"
 )
 
@@ -23,7 +25,6 @@ _NO_CODE = re.compile(
 def differences(ours: str, plain: str) -> list[str]:
     """The symbols that differ. Plain may have more only where no other file could need them."""
     our_symbols, plain_symbols = _symbols(ours), _symbols(plain)
-    our_symbols = {name: code for name, code in our_symbols.items() if not _is_untouched(name)}
     changed = [
         name for name, bodies in our_symbols.items() if not bodies <= plain_symbols.get(name, set())
     ]
@@ -32,13 +33,8 @@ def differences(ours: str, plain: str) -> list[str]:
     return sorted({*changed, *(_exported(plain) ^ _exported(ours))})
 
 
-def _is_untouched(name: str) -> bool:
-    """The standard library's own code. Its exception tables vary with instantiation order."""
-    return _STANDARD_LIBRARY.match(name) is not None and not _TORCH_TYPE.search(name)
-
-
 def _exported(assembly: str) -> set[str]:
-    return set(re.findall(r"^\t\.globl\t(\S+)$", assembly, re.MULTILINE))
+    return set(re.findall(r"^\t\.globa?l\t(\S+)$", assembly, re.MULTILINE))
 
 
 def _symbols(assembly: str) -> dict[str, set[str]]:
@@ -55,7 +51,9 @@ def _symbols(assembly: str) -> dict[str, set[str]]:
         elif label and (not label[1].startswith(".L") or _CONSTANT.match(label[1])):
             current = label[1]
         elif line and not _NO_CODE.match(line):
-            blocks[current].append(line)
+            blocks[current].append(_without_template_arguments(line))
+    for name, size in re.findall(r"^\t\.comm\t([^,]+),(.*)$", assembly, re.MULTILINE):
+        blocks[name] = [size]
     for alias, target in re.findall(r"^\t\.set\t(\.LC\d+),(.*)$", assembly, re.MULTILINE):
         blocks[alias] = blocks[target] if target in blocks else [_CONSTANT.sub("", target)]
     constants = {name: " ".join(lines) for name, lines in blocks.items() if _CONSTANT.match(name)}
@@ -64,6 +62,13 @@ def _symbols(assembly: str) -> dict[str, set[str]]:
         if name not in constants and name not in ("", "fatbinData"):
             symbols[_VARIANT.sub("", _NUMBERED.sub("", name))].add(_normalised(lines, constants))
     return symbols
+
+
+def _without_template_arguments(line: str) -> str:
+    count = int(_SIGNATURE.fullmatch(line) is not None)
+    while count:
+        line, count = _TEMPLATE_ARGUMENTS.subn("", line)
+    return line
 
 
 def _normalised(lines: list[str], constants: dict[str, str]) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .._model.toolchain import Launcher
 from .._steps.compile import OBJECT
+from .folders import Folders
 
 SHAKEN = "unit.ii"  # a C++ source's translation unit, tree-shaken
 
@@ -18,13 +19,14 @@ class FastContext:
     source: str
     argv: tuple[str, ...]  # the plain command, which ends in `-c SOURCE`
     folder: str
-    torch_include: str  # the folder whose headers may be tree-shaken, if any
+    headers: Folders
     torch_libraries: tuple[str, ...]
-    library_includes: tuple[str, ...]
+    installed_includes: tuple[str, ...]  # torch's folder, and then the libraries'
     # The cache's folder, and the digest of the tools and environment.
     step_cache: tuple[str, str] | None
     launcher: Launcher | None = None
     has_debug_info: bool = False
+    keep_whole_because: str = ""  # why nothing may be tree-shaken, if that is so
 
     def path(self, name: str) -> str:
         return os.path.join(self.folder, name)
@@ -45,8 +47,7 @@ class FastContext:
         """Names for the installed headers' folders that are the same for every launcher's user."""
         if self.launcher is None or self.has_debug_info:
             return {}
-        named = {folder: f"/installed/{n}" for n, folder in enumerate(self.library_includes)}
-        named[self.torch_include] = "/installed/torch"
+        named = {folder: f"/installed/{n}" for n, folder in enumerate(self.installed_includes)}
         private = (path for path in named if path.startswith("/") and not path.startswith("/usr/"))
         return {f"{folder}/": f"{named[folder]}/" for folder in sorted(private, key=len)}
 

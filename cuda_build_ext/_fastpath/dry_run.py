@@ -80,6 +80,8 @@ def parse_dry_run(listing: str) -> NvccSteps:
     accounted_for = 4 + sum(2 + len(device.ptxas) for device in passes)
     if accounted_for != sum(map(len, commands.values())):
         raise UnexpectedStepsError("nvcc has steps beyond the usual ones")
+    if any("-olto" in device.cicc or "-lto" in device.cicc for device in passes):
+        raise UnexpectedStepsError("nvcc would make code for link-time optimisation")
     cudafe, host = only("cudafe++"), only("host")
     stubs = os.sep + value_after(cudafe, "--stub_file_name")
     writer = only("stub", [d.cicc for d in passes if any(arg.endswith(stubs) for arg in d.cicc)])

@@ -3,31 +3,56 @@
 from __future__ import annotations
 
 import os
+import re
 
-from .._model.gcc_args import Trait, values_with
+from .._model.gcc_args import Trait, first_with, values_with
 from .._model.plan import BuildPlan, CompileCommand
 from .._model.release import Release
+from .._model.toolchain import Framework
 
 CHECKED_RELEASES = frozenset(
     map(Release.parse, ("12.8", "12.9", "13.0", "13.1", "13.2", "13.3", "13.4", "13.5"))
 )
+# Those whose headers have passed tests/integration/test_differential.py.
+CHECKED_TORCH_RELEASES = frozenset(Release(2, minor) for minor in range(4, 17))
 CXX_SUFFIXES = (".cpp", ".cc", ".cxx")
 
 
-def reason_to_avoid(command: CompileCommand, plan: BuildPlan) -> str | None:
-    """Why the source must be compiled the plain way, if it must."""
-    if command.compiler.family != "gcc":
-        return "the host compiler is not GCC"
-    if command.toolkit is None and not command.source.endswith(CXX_SUFFIXES):
-        return "it is not a C++ source"
+def could_gain(command: CompileCommand, plan: BuildPlan) -> bool:
+    """Whether it is a CUDA source, or a C++ source that can see torch's headers."""
+    if command.toolkit:
+        return True
     headers = plan.framework and plan.framework.shortenable_headers
     searched = values_with(Trait.SEARCH_PATH, command.options)
     folders = (os.path.abspath(os.path.join(plan.root, folder)) for folder in searched)
-    if command.toolkit is None and not (headers and os.path.abspath(headers) in folders):
-        return "it doesn't use torch's headers"
+    is_cxx = command.source.endswith(CXX_SUFFIXES)
+    return bool(is_cxx and headers and os.path.abspath(headers) in folders)
+
+
+def reason_to_avoid(command: CompileCommand) -> str | None:
+    """Why the source must be compiled the plain way, if it must."""
+    if command.compiler.family != "gcc":
+        return "the host compiler is not GCC"
     if command.toolkit and command.toolkit.release not in CHECKED_RELEASES:
         return f"it has not been checked with nvcc {command.toolkit.release}"
     for option in command.options:
         if Trait.FAST not in option.traits:
             return f"it has not been checked with {' '.join(option.words)}"
     return None
+
+
+def reason_to_keep_whole(
+    command: CompileCommand, framework: Framework | None, *, trusts_any_torch: bool
+) -> str:
+    """Why torch's headers must not be tree-shaken for this source. Empty if they may be."""
+    if framework is None or not framework.shortenable_headers:
+        return "only torch's own can be tree-shaken"
+    if flag := first_with(Trait.WERROR, command.options):
+        return f"{flag} makes errors of warnings, which can change"
+    is_final = re.fullmatch(r"[\d.]+(?:\.post\d+)?(?:\+.*)?", framework.version)
+    if not (trusts_any_torch or (is_final and framework.release in CHECKED_TORCH_RELEASES)):
+        return (
+            f"tree shaking has not been checked with {framework}; "
+            "to use it all the same, set CUDA_BUILD_EXT_FAST_UNCHECKED=1"
+        )
+    return ""

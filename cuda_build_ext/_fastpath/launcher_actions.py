@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Sequence
 
 from .._steps import launcher
+from .._steps.outputs import require_whole
 from .._steps.runner import CommandRunner
 from . import safety_checks
 from .context import SHAKEN, FastContext
@@ -40,11 +41,13 @@ def front_end(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> N
     unit = value_after(nvcc.preprocess, "-o")
     context.hide_folders(unit)
     run_device_tool(context, runner, unit, nvcc.cudafe)
+    require_whole(runner, [nvcc.host_source, nvcc.module_id_file])
 
 
 def join(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> None:
     """Make one translation unit of the host half and the finished device code."""
     runner.run(nvcc.fatbinary)
+    require_whole(runner, [nvcc.fatbinary_output("--embedded-fatbin")])
     preprocess = [*nvcc.host_compiler, *context.macro_prefix_maps(), "-E", nvcc.host_source]
     runner.run([*preprocess, "-o", context.path(SHAKEN)])
 

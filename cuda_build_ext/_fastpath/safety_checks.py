@@ -1,4 +1,4 @@
-"""Catch what shortening got wrong, and tell that from an error in the user's source."""
+"""Catch what tree shaking got wrong, and tell that from an error in the user's source."""
 
 from __future__ import annotations
 
@@ -11,29 +11,34 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._model.cxx_names import TORCH_NAMESPACES
-from .._steps.diagnostics import located_error
+from .._probe.elf import SHT_SYMTAB, read_elf
+from .._steps.diagnostics import first_error, located_error
 from .._steps.runner import CommandRunner, StepFailedError
 from .context import FastContext
 
 if TYPE_CHECKING:
     from .tree_shake import TreeShakeResult
 
+# An error that says nothing of types, so that no removed declaration can be behind it unnamed.
+_TYPO = re.compile(
+    r"expected |missing terminating|stray |unrecognized token|missing closing quote"
+    r"|identifier .* is undefined|.* (?:was not|has not been) declared|.* does not name a type"
+    r"|.* is not a member of |.* has no member "
+)
 _QUOTED = re.compile("\"([^\"]*)\"|'([^']*)'|\u2018([^\u2019]*)\u2019")
-# Errors that a removed declaration can cause without being named.
-_INDIRECT = re.compile(r"incomplete|operator|conver|static.assert|ambiguous|never |unused|-Werror")
 _MISSING_DEFINITION = re.compile(
     r"used but never defined|declared .static. but never defined|delete-incomplete"
 )
-_MANGLED = re.compile(r"_Z(?:T[VISTH]|GV)?(N[KRO]*)?(?=\d)")
-_TORCH_NAMESPACES = (*TORCH_NAMESPACES, "ska", "ska_ordered")
+_MANGLED = re.compile(r"_Z(N[KRO]*)?")
+_PASSING_CAUSE = re.compile(r"No space left|quota|memory|Too many open|Input/output|Resource temp")
+_LEFT_OUT = "a definition that this file needs was left out"
 
 
-def note_removed(context: FastContext, pass_name: str, shortened: TreeShakeResult) -> None:
-    removed = [*shortened.removed_names, *(f"::{name}" for name in shortened.global_names)]
-    names = {"removed": removed, "missing": list(shortened.missing_names)}
+def note_removed(context: FastContext, pass_name: str, shaken: TreeShakeResult) -> None:
+    """Leave the names of what was removed in the source's folder, for its other steps."""
+    noted = {"names": list(shaken.removed_names), "definitions": list(shaken.removed_definitions)}
     staged = Path(context.path(f"{pass_name}.names.part"))
-    staged.write_text(json.dumps(names))
+    staged.write_text(json.dumps(noted))
     staged.rename(context.path(f"{pass_name}.names"))
 
 
@@ -44,7 +49,7 @@ def _noted(context: FastContext, which: str) -> set[str]:
 
 @contextmanager
 def classify_failure(context: FastContext, runner: CommandRunner) -> Iterator[None]:
-    """Mark a failure as doubtful, unless plain nvcc would plainly give it too."""
+    """Have a failure confirmed by a plain compile, unless that is sure to give the same error."""
     try:
         yield
     except StepFailedError:
@@ -55,39 +60,51 @@ def classify_failure(context: FastContext, runner: CommandRunner) -> Iterator[No
         runner.result.output = context.with_real_paths(runner.result.output)
 
 
+def would_fail_again(output: str) -> bool:
+    """Whether a fast step's failure comes from the source, and not from the machine's state."""
+    if _PASSING_CAUSE.search("".join(first_error(output)[:1])):
+        return False
+    return _LEFT_OUT in output or located_error(output) is not None
+
+
 def _is_users_error(context: FastContext, output: str) -> bool:
-    if "set CUDA_BUILD_EXT_FAST=0" in output:
-        return True
     first = located_error(output)
     if first is None or first["file"].startswith(context.folder) or ".stub.c" in first["file"]:
         return False
-    missing = _noted(context, "missing")
-    if not missing or "No such file" in first["says"] or first["says"].startswith("#error"):
+    removed = _noted(context, "names")
+    if "No such file" in first["says"] or first["says"].startswith("#error"):
         return True
-    installed = tuple(
-        os.path.abspath(each) + os.sep
-        for each in (context.torch_include, *context.library_includes)
-    )
-    if os.path.abspath(first["file"]).startswith(installed) or _INDIRECT.search(first["says"]):
+    # Our text has a macro's whole body on its first line, which the message then quotes.
+    quoted = "".join(first_error(output)[1:2])
+    if re.search(r"\|\s*#\s*define\b", quoted):
         return False
-    quoted = " ".join(part for found in _QUOTED.findall(first["says"]) for part in found)
-    return missing.isdisjoint(re.findall(r"\w+\b(?!::)", quoted))
+    if not removed:
+        return True
+    is_installed = context.headers.is_torchs(first["file"]) or context.headers.is_a_librarys(
+        first["file"]
+    )
+    if is_installed or not _TYPO.match(first["says"]):
+        return False
+    # A syntax error can follow from a missing template or type anywhere on that line.
+    about = f"{first['says']} {quoted}"
+    if not about.startswith("expected"):
+        about = " ".join(map("".join, _QUOTED.findall(first["says"].split("; did you mean")[0])))
+    return removed.isdisjoint(re.findall(r"\w+\b(?!::)", about))
 
 
 def require_no_missing_definition(runner: CommandRunner) -> None:
     if _MISSING_DEFINITION.search(runner.result.output):
-        raise runner.failure("a definition that this file needs was left out")
+        raise runner.failure(_LEFT_OUT)
 
 
 def require_complete(context: FastContext, runner: CommandRunner) -> None:
     """A body that was removed in error would leave an undefined symbol, found only at import."""
-    removed = _noted(context, "removed")
+    removed = _noted(context, "definitions")
     if not removed:
         return
     require_no_missing_definition(runner)
-    suspects = {
-        each for each in _symbols(runner, "-u", context.object) if _may_be_removed(each, removed)
-    }
+    symbols = read_elf(context.object).symbols(SHT_SYMTAB)
+    suspects = {s.name for s in symbols if not s.section and _home_and_name(s.name) in removed}
     libraries = [
         path
         for name in ("libc10*.so", "libtorch_python.so", "libtorch_cpu.so", "libtorch_*.so")
@@ -96,26 +113,20 @@ def require_complete(context: FastContext, runner: CommandRunner) -> None:
     ]
     for library in dict.fromkeys(libraries):
         if suspects:
-            suspects.difference_update(_symbols(runner, "-D", "--defined-only", library))
+            suspects -= read_elf(library).defined_names()
     if suspects:
-        raise runner.failure(f"torch's libraries don't define {min(suspects)}")
+        raise runner.failure(f"{_LEFT_OUT}: {min(suspects)}")
 
 
-def _symbols(runner: CommandRunner, *arguments: str) -> list[str]:
-    listing = runner.run(["nm", "-p", *arguments], capture=True).decode("latin-1")
-    return [line.rpartition(" ")[2].partition("@")[0] for line in listing.splitlines()]
-
-
-def _may_be_removed(symbol: str, removed: set[str]) -> bool:
+def _home_and_name(symbol: str) -> str:
+    """A function's symbol in the form of `TreeShakeResult.removed_definitions`."""
     start = _MANGLED.match(symbol)
     if start is None:
-        return False
-    names: list[str] = []
-    rest = symbol[start.end() :]
-    while (length := re.match(r"\d+", rest)) and (start[1] or not names):
+        return f"::{symbol}"
+    names, rest = [""], symbol[start.end() :]
+    while (length := re.match(r"\d+", rest)) and (start[1] or len(names) == 1):
         names.append(rest[length.end() : length.end() + int(length[0])])
         rest = rest[length.end() + int(length[0]) :]
-    if not start[1]:
-        return f"::{names[0]}" in removed
-    # Anything but a plain `E` here is a constructor, an operator or a template's member.
-    return names[0] in _TORCH_NAMESPACES and (names[-1] in removed or not rest.startswith("E"))
+    if rest[:1].islower() and (start[1] or len(names) == 1):
+        names.append("operator")
+    return "::".join(names[-2:])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .._cache.store import Store, digest_of
+from .._steps.outputs import require_whole
 from .._steps.runner import CommandRunner
 from .context import FastContext
 
@@ -22,6 +23,7 @@ def run_cached(
     """Call `run(argv)`, unless the cache has its outputs for these arguments and `given` input."""
     if context.step_cache is None:
         run(argv)
+        require_whole(runner, outputs)
         return
     store = Store(context.step_cache[0])
     given = given.replace(os.fsencode(context.folder), b"")
@@ -36,6 +38,7 @@ def run_cached(
         return
     already_printed = len(runner.result.output)
     run(argv)
+    require_whole(runner, outputs)
     made = [Path(path).read_bytes() for path in outputs]
     about = {"sizes": list(map(len, made)), "output": runner.result.output[already_printed:]}
     store.put("steps", key, about, b"".join(made))

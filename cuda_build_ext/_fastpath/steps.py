@@ -19,10 +19,11 @@ from .._select.jobs import SHORT_PASS, WHOLE_PASS
 from .._steps.compile import WHOLE_PASS_WEIGHT, compile_argv
 from .._steps.runner import CommandRunner
 from .._steps.step import CompileSteps, Step
-from . import actions, launcher_actions, safety_checks
+from . import actions, cxx_actions, launcher_actions, safety_checks
 from . import verify as verifying
 from .context import FastContext
 from .dry_run import DevicePass, NvccSteps, UnexpectedStepsError, parse_dry_run, value_after
+from .folders import find_folders
 
 Action = tuple[Any, ...]  # a function, and the arguments that follow its context and runner
 
@@ -43,16 +44,19 @@ def fast_steps(
     launcher: Launcher | None,
     *,
     verify: bool,
+    keep_whole_because: str,
 ) -> CompileSteps:
     """The steps for a C++ source. For a CUDA source, the one step that works out the others."""
     framework, toolkit = plan.framework, command.toolkit
+    torch_include = framework.shortenable_headers if framework else ""
     context = FastContext(
         source=command.source,
         argv=tuple(compile_argv(command, plan.root, folder)),
         folder=folder,
-        torch_include=framework.shortenable_headers if framework else "",
+        headers=find_folders(command.compiler, toolkit, framework, torch_include),
         torch_libraries=framework.library_dirs if framework else (),
-        library_includes=(
+        installed_includes=(
+            torch_include,
             *command.compiler.include_dirs,
             sysconfig.get_path("include"),
             *((*toolkit.include_dirs, *toolkit.system_include_dirs) if toolkit else ()),
@@ -61,6 +65,7 @@ def fast_steps(
         step_cache=None if verify else step_cache,
         launcher=launcher,
         has_debug_info=first_with(Trait.DEBUG_INFO, command.options) is not None,
+        keep_whole_because=keep_whole_because,
     )
     if toolkit is None:
         return _cxx_steps(_Graph(context, {}, []), verify=verify)
@@ -97,17 +102,20 @@ def _run_action(
 ) -> None:
     function, *arguments = action
     runner.variables.update(variables)
-    with safety_checks.classify_failure(context, runner):
+    if function.__module__ == verifying.__name__:  # a plain compile must not hide its failure
         function(context, runner, *arguments)
+    else:
+        with safety_checks.classify_failure(context, runner):
+            function(context, runner, *arguments)
 
 
 def _cxx_steps(graph: _Graph, *, verify: bool) -> CompileSteps:
     context = graph.context
     if context.launcher:
-        first = graph.add("tree shake", (actions.preprocess_cxx,), weight=0.4)
-        graph.add("", (launcher_actions.compile_host, context.argv[:-2]), first, is_remote=True)
+        first = graph.add("tree shake", (cxx_actions.preprocess,), weight=0.4)
+        graph.add("", (cxx_actions.compile_by_launcher,), first, is_remote=True)
     else:
-        graph.add("", (actions.compile_cxx,), weight=1.4)
+        graph.add("", (cxx_actions.compile_here,), weight=1.4)
     if verify:
         graph.add("verify", (verifying.compare_cxx,), graph.steps[-1], weight=WHOLE_PASS_WEIGHT)
     return CompileSteps(tuple(graph.steps), (context.depfile("host"),))

@@ -8,19 +8,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .._steps.runner import CommandRunner, StepFailedError
+from . import device_code
 from .assembly import differences
 from .context import SHAKEN, FastContext
-from .dry_run import NvccSteps
+from .dry_run import DevicePass, NvccSteps, value_after
 
 _PLAIN = "plain"
+_BEFORE_HOST_COMPILER = {"-c": "-cuda", "-dc": "-rdc=true", "--device-c": "-rdc=true"}
 
 
 def compile_plain(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> None:
     """Run plain nvcc first, and lend its module id to the fast steps, so that all names agree."""
     folder = context.path(_PLAIN)
     os.makedirs(folder, exist_ok=True)
-    # -cuda stops before the host compiler.
-    phase = ["-cuda" if argument == "-c" else argument for argument in context.argv]
+    phase = [_BEFORE_HOST_COMPILER.get(argument, argument) for argument in context.argv]
     runner.run([*phase, "--keep", "--keep-dir", folder, "-o", os.path.join(folder, "host.ii")])
     shutil.copyfile(_plain_twin(nvcc.module_id_file), nvcc.module_id_file)
 
@@ -28,17 +29,33 @@ def compile_plain(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) 
 def compare_cuda(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> None:
     ours = nvcc.fatbinary_output("--create")
     if Path(ours).read_bytes() != Path(_plain_twin(ours)).read_bytes():
-        raise runner.failure(_mismatch(context, "the device code"))
+        for device in nvcc.device_passes:
+            _compare_device(context, device, runner)
     _compare_host(
         context, nvcc.host_compiler, nvcc.host_source, _plain_twin(nvcc.host_source), runner
     )
 
 
+def _compare_device(context: FastContext, device: DevicePass, runner: CommandRunner) -> None:
+    """Compare one pass's cubins. PTX that is embedded as it is gets assembled for that."""
+    ptx = value_after(device.cicc, "-o")
+    cubins = [value_after(ptxas, "-o") for ptxas in device.ptxas if "-o" in ptxas]
+    if not cubins:
+        cubins = [f"{ptx}.cubin"]
+        given = device.ptxas[0] if device.ptxas else ("ptxas", f"-arch={device.name}")
+        argv = [word.replace("-arch=compute_", "-arch=sm_") for word in given if word != ptx]
+        for path in (ptx, _plain_twin(ptx)):
+            runner.run([*argv, path, "-o", f"{path}.cubin"])
+    for cubin in cubins:
+        both = (Path(path).read_bytes() for path in (cubin, _plain_twin(cubin)))
+        if changed := device_code.differences(*both):
+            what = f"the device code for {device.name} in {', '.join(changed[:3])}"
+            raise runner.failure(_mismatch(context, what))
+
+
 def compare_cxx(context: FastContext, runner: CommandRunner) -> None:
     *compiler, _, source = context.argv
-    whole = context.path("whole.ii")
-    runner.run([*compiler, "-E", source, "-o", whole])
-    _compare_host(context, compiler, context.path(SHAKEN), whole, runner)
+    _compare_host(context, compiler, context.path(SHAKEN), source, runner)
 
 
 def _plain_twin(path: str) -> str:
@@ -63,7 +80,7 @@ def _compare_host(
         expected = assembly(plain, level)
     if changed := differences(assembly(ours, level), expected):
         raise runner.failure(_mismatch(context, f"the host code of {', '.join(changed[:3])}"))
-    runner.result.remarks.append(f"verified {context.source}: both ways give the same machine code")
+    runner.result.notices.append(f"verified {context.source}: both ways give the same machine code")
 
 
 def _mismatch(context: FastContext, what: str) -> str:

@@ -19,6 +19,8 @@ _WITH_VALUE = {
     "--define-macro": "-D",
     "--diag-suppress": "-diag-suppress",
     "--fatbin-options": "-Xfatbin",
+    "--ftemplate-backtrace-limit": "-ftemplate-backtrace-limit",
+    "--ftemplate-depth": "-ftemplate-depth",
     "--fmad": "-fmad",
     "--ftz": "-ftz",
     "--generate-code": "-gencode",
@@ -37,6 +39,8 @@ _WITH_VALUE = {
     "--prec-sqrt": "-prec-sqrt",
     "--ptxas-options": "-Xptxas",
     "--relocatable-device-code": "-rdc",
+    "--split-compile": "-split-compile",
+    "--device-entity-has-hidden-visibility": "-device-entity-has-hidden-visibility",
     "--static-global-template-stub": "-static-global-template-stub",
     "--std": "-std",
     "--system-include": "-isystem",
@@ -46,7 +50,7 @@ _WITH_VALUE = {
     "--Xcudafe": "-Xcudafe",
 }
 _SHORT_NAMES = {**_WITH_VALUE, **{short: short for short in _WITH_VALUE.values()}}
-_JOINED = re.compile(r"(-[DUIL])(.+)|(-[Ot])(\d+)", re.DOTALL)
+_JOINED = re.compile(r"(-[DUIL]|-l(?!ineinfo$|ib$|ink$|to$|toir$|dir))(.+)|(-[Ot])(\d+)", re.DOTALL)
 # nvcc hands these to the host compiler, which knows them by the same names.
 _FORWARDED = ("-D", "-U", "-I", "-isystem", "-include")
 # As the table in gcc_args.py.
@@ -55,13 +59,19 @@ _TABLE = {
     r"""@.* | -optf\ .* | --?(?:keep|keep-dir|save-temps|time|M[MDFT]*)(?:[=\ ].*)?
       | -X(?:ptxas|nvlink|fatbin)\ (?:.*[,\ ])?--?(?:optf|options-file)\b.*
     """: Trait.UNTRACKED,
-    r"""-(?: [DUIOt] | isystem | include | std | gencode | arch | code | ccbin | Xcompiler | Xptxas
-          | Xfatbin | maxrregcount | ftz | prec-div | prec-sqrt | fmad | default-stream | Werror
-          | compress-mode | diag-suppress | static-global-template-stub)\ .*
+    r"-Werror (?:.*,)?(?:all-warnings|reorder|deprecated-declarations)\b.*": Trait.WERROR,
+    r"-Xcudafe .*(?:diag_error|promote_warnings).*": Trait.WERROR,
+    r"""-(?: [DUILlOt] | isystem | include | std | gencode | arch | code | ccbin | Xcompiler
+          | Xptxas | Xfatbin | maxrregcount | ftz | prec-div | prec-sqrt | fmad | default-stream
+          | Werror | compress-mode | diag-suppress | static-global-template-stub | rdc
+          | ftemplate-(?:backtrace-limit|depth) | device-entity-has-hidden-visibility | Xlinker
+          | Xnvlink | split-compile)\ .*
       | -Xcudafe\ --d(?:iag|isplay)\S* | -[wg] | -m64 | --disable-warnings | --debug
       | --?(?: expt-relaxed-constexpr | (?:expt-)?extended-lambda | use_fast_math | restrict
           | lineinfo | generate-line-info | res-usage | resource-usage | extra-device-vectorization
-          | Wno-deprecated-gpu-targets | Wno-deprecated-declarations)
+          | Wno-deprecated-gpu-targets | Wno-deprecated-declarations
+          | allow-unsupported-compiler | dc | device-c | forward-unknown-to-host-(?:compiler|linker)
+          | Wreorder | Wdefault-stream-launch | Wmissing-launch-bounds | source-in-ptx)
     """: Trait.FAST,
 }
 

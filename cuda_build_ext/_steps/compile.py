@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 from .._model.errors import BuildError
+from .._model.gcc_args import Trait, first_with
 from .._model.nvcc_args import last_value
 from .._model.plan import CompileCommand
 from .._model.release import Release
@@ -17,7 +18,8 @@ from .._model.toolchain import Launcher
 from .._plan.flags import flags_without_threads, needs_wrapper_source
 from .._select.jobs import WHOLE_PASS
 from . import launcher as launching
-from .runner import CommandRunner, run_command
+from .outputs import require_whole
+from .runner import CommandRunner, StepFailedError, run_command
 from .step import CompileSteps, Step
 
 THREADS_SINCE = Release(11, 2)
@@ -41,7 +43,8 @@ def plain_steps(
     step = partial(Step, command.source, weight=passes * WHOLE_PASS_WEIGHT, memory=WHOLE_PASS)
     listing = ["-MD", "-MF", depfile]
     if command.toolkit is None:
-        if launcher is None:
+        # A launcher gets the preprocessed text, of which GCC warns otherwise than of the source.
+        if launcher is None or first_with(Trait.WERROR, command.options):
             return CompileSteps(
                 (step(partial(run_command, [*argv, *listing, "-o", output])),), (depfile,)
             )
@@ -49,7 +52,8 @@ def plain_steps(
         preprocessed = os.path.join(folder, "unit.ii")
         preprocess = [*compiler, "-E", source, *listing, "-o", preprocessed]
         first = Step(f"{source} (preprocess)", partial(run_command, preprocess), weight=0.1)
-        action = partial(launching.compile_preprocessed, launcher, compiler, preprocessed, output)
+        launched = partial(launching.compile_preprocessed, launcher, compiler, preprocessed, output)
+        action = partial(_run_or_restate, launched, [*argv, "-o", output])
         return CompileSteps((first, step(action, (first,), is_remote=True)), (depfile,))
 
     is_wrapped = needs_wrapper_source(command, root)
@@ -62,7 +66,9 @@ def plain_steps(
         argv[-1:] = ["-x", "cu", os.devnull, "-include", command.source, "--objdir-as-tempdir"]
         if command.toolkit.release >= _SEED_SINCE:
             argv.append(f"-frandom-seed={zlib.crc32(os.fsencode(command.source))}")
-    run = _run_with_threads if command.toolkit.release >= THREADS_SINCE else run_command
+    if not any(re.match("--?(?:keep|save-temps)", option.name) for option in command.options):
+        argv += ["--keep", "--keep-dir", folder]  # so that its tools' files can be checked
+    run = partial(_run_nvcc, folder, command.toolkit.release >= THREADS_SINCE)
     # nvcc's threads only run targets side by side. The project's own number is an upper bound.
     bound = last_value(command.options, "-t") or ""
     threads = min(command.target_count, (bound.isdecimal() and int(bound)) or command.target_count)
@@ -70,8 +76,22 @@ def plain_steps(
     return CompileSteps((local,), (depfile,))
 
 
-def _run_with_threads(argv: Sequence[str], runner: CommandRunner) -> None:
-    runner.run([*argv, "--threads", str(runner.threads)])
+def _run_nvcc(folder: str, has_threads: bool, argv: Sequence[str], runner: CommandRunner) -> None:
+    runner.run([*argv, *["--threads", str(runner.threads)] * has_threads])
+    require_whole(runner, Path(folder).iterdir())
+
+
+def _run_or_restate(
+    launched: Callable[[CommandRunner], None], argv: Sequence[str], runner: CommandRunner
+) -> None:
+    """After an error, compile the source itself: its lines inside a macro's arguments differ."""
+    try:
+        launched(runner)
+    except StepFailedError:
+        if runner.result.launcher_failed or runner.result.was_killed:
+            raise
+        runner.result.status, runner.result.output = 0, ""
+        runner.run(argv)
 
 
 def compile_argv(command: CompileCommand, root: str, folder: str) -> list[str]:

@@ -2,17 +2,13 @@
 
 import re
 import sys
-from dataclasses import replace
 
-import fakes
 import pytest
+from mini_torch import Mini
 from projects import PACKAGES, Project, call, cuobjdump, function, kernel, run, section
 
 from cuda_build_ext import BuildError
-from cuda_build_ext import _pipeline as pipeline
-from cuda_build_ext._context import current_context
 from cuda_build_ext._fastpath import eligibility
-from cuda_build_ext._model.spec import BuildRequest, ExtensionSpec
 
 KERNELS = PACKAGES / "kernels/kernels.cu"
 VERIFIED = "both ways give the same machine code"
@@ -59,95 +55,32 @@ def test_a_host_half_that_knows_its_lines_is_not_kept_when_they_move(project):
 
 @pytest.mark.parametrize("flag", ["-G", "-Xcompiler=-fno-ident"])
 def test_an_unchecked_flag_means_plain_nvcc(flag, project):
-    output = project.cuda(extra_compile_args=[flag]).build()
-    assert "no fast path for a.cu: it has not been checked with" in output
+    output = project.cuda(extra_compile_args=[flag]).build(CUDA_BUILD_EXT_VERBOSE=None)
+    assert f"no fast path for a.cu: it has not been checked with {flag.split('=')[-1]}" in output
     assert project.value() == 1
 
 
-class Mini:
-    """Builds against a miniature framework, whose headers take no time to compile."""
-
-    def __init__(self, project, header):
-        self.project = project
-        project.write("framework/mini.h", f"namespace c10 {{ struct Unused {{}}; }}\n{header}\n")
-
-    def build(self, source, name="a.cu", **settings):
-        self.project.write(name, f"#include <mini.h>\n{source}")
-        headers = str(self.project.root / "framework")
-        context = current_context(settings)
-        self.transcript = fakes.Transcript()
-        framework = replace(context.framework, include_dirs=(headers,), shortenable_headers=headers)
-        context = replace(context, reporter=self.transcript, framework=framework)
-        binary = ExtensionSpec(
-            "ext", "ext.so", (name,), base_flags=("-fPIC",), nvcc_flags=("-arch=sm_80",)
-        )
-        pipeline.build(BuildRequest(str(self.project.root), (binary,)), context)
-        return self.transcript.text
+HARMLESS = """-lgomp -L/nowhere -lcuda -Xcompiler=-fpermissive,-ffp-contract=off,-Wall --std=c++20
+    -allow-unsupported-compiler --device-entity-has-hidden-visibility=false --split-compile=2
+    --ftemplate-backtrace-limit=0 --ftemplate-depth 900""".split()
 
 
-# Shortening leaves Node incomplete, and only this template's instantiation needs its body.
-NEEDS_A_LATER_CLASS = """
-namespace at {
-struct Node;
-template <class T, class N = Node> int measure() { return sizeof(N); }
-template <class T> int size_of() { return measure<T>(); }
-struct Node { char bytes[7]; };
-}
-"""
+def test_harmless_flags_take_the_fast_path(project):
+    project.cuda(KERNELS.read_text(), extra_compile_args=["--extended-lambda", *HARMLESS])
+    assert VERIFIED in project.build(CUDA_BUILD_EXT_VERIFY=1)
 
 
-@pytest.mark.parametrize("name", ["a.cu", "a.cpp"])
-def test_a_failed_shortening_falls_back_and_is_remembered(name, project):
-    mini = Mini(project, NEEDS_A_LATER_CLASS)
-    assert "compiling it the plain way" in mini.build(function("at::size_of<int>()"), name)
-    assert call(project.root / "ext.so") == 7
-    output = mini.build(function("at::size_of<int>() + 1"), name)
-    assert "it failed for this file before" in output
-    assert call(project.root / "ext.so") == 8
-
-
-def test_a_body_that_is_left_out_in_error_is_caught_before_import(project):
-    header = """
-    namespace at {
-    struct Node;
-    struct T { static int f(const Node* = nullptr); static int g() { return f(); } };
-    struct Node {};
-    inline int T::f(const Node*) { return 9; }
-    }"""
-    output = Mini(project, header).build(function("at::T::g()"), "a.cpp")
-    assert "torch's libraries don't define _ZN2at1T1f" in output
-    assert call(project.root / "ext.so") == 9
-
-
-@pytest.mark.parametrize(
-    ("name", "source"),
-    [
-        ("a.cu", "\n__global__ void k() { int i = indx; }"),
-        ("a.cu", "\n__global__ void k() { int i = 0 }"),
-        ("a.cu", "\nvoid f() { at::tpyo(); }"),
-        ("a.cpp", "\nvoid f() { at::size_of<int>(1, oops); }"),
-        ("a.cpp", '\n#include "gone.h"'),
-    ],
-)
-def test_a_typo_costs_no_second_compile(name, source, project):
-    mini = Mini(project, "namespace at { template <class T> int size_of(); }")
-    with pytest.raises(BuildError, match=rf"{name}[(:]3\b"):
-        mini.build(source, name)
-    assert "the plain way" not in mini.transcript.text
-
-
-def test_verify_fails_when_the_programs_differ(project):
-    # A conversion to any class at all is the gap that docs/fast-path.md names.
-    header = """
-    namespace at {
-    struct Any { template <class T> operator T() const { return T{}; } };
-    struct Secret {};
-    inline int f(...) { return 0; }
-    inline int f(Secret) { return 1; }
-    inline int g() { return f(Any()); }
-    }"""
-    with pytest.raises(BuildError, match=r"the host code of .*_ZN2at1gEv"):
-        Mini(project, header).build(function("at::g()"), "a.cpp", verify=True)
+@pytest.mark.parametrize(("flag", "verify"), [("-dc", "1"), ("-rdc=true", "0")])
+def test_relocatable_device_code_takes_the_fast_path(flag, verify, project):
+    private = "static __device__ int own = 1; static __global__ void hidden() { ++own; }\n"
+    project.write("a.cu", private + "__device__ int twice(int);" + kernel(device="twice(own)"))
+    project.write("b.cu", private + "__device__ int twice(int x) { return 2 * x + own; }")
+    flags = {"nvcc": [flag]}
+    project.setup(f"CUDAExtension('ext', ['a.cu', 'b.cu'], dlink=True, extra_compile_args={flags})")
+    output = project.build(CUDA_BUILD_EXT_VERIFY=verify)
+    assert output.count("(assemble)") == 2
+    assert "Function _Z5twicei" in cuobjdump("-res-usage", project.library())
+    assert project.value() == 1
 
 
 def test_a_device_pass_keeps_each_body_that_it_needs(project):
@@ -181,6 +114,18 @@ def test_an_unchecked_release_means_plain_nvcc(project, monkeypatch):
     assert "has not been checked with nvcc" in Mini(project, "").build(kernel())
 
 
+@pytest.mark.parametrize("version", ["2.99.0", "2.14.0.dev20260101+cu130", "2.14.0a0+git1234"])
+def test_an_unchecked_torch_is_left_whole_unless_the_user_asks(version, project):
+    mini = Mini(project, "", version=version)
+    output = mini.build(function(1), "a.cpp")
+    assert (
+        f"all of torch's headers: tree shaking has not been checked with torch {version}" in output
+    )
+    output = mini.build(function(1), "a.cpp", fast_unchecked=True)
+    assert "compiled a.cpp" in output
+    assert "all of torch's headers" not in output
+
+
 def build_tripwires(tmp_path, cache, **variables):
     project = Project(tmp_path / "project", cache).copy_in("tripwires")
     output = project.build(**variables)
@@ -190,7 +135,7 @@ def build_tripwires(tmp_path, cache, **variables):
 
 def test_python_sees_the_same_conversions_exceptions_and_warnings(tmp_path, shared_cache):
     output = build_tripwires(tmp_path, shared_cache)
-    assert not re.search("the plain way|not shortened|no fast path", output)
+    assert not re.search("the plain way|all of torch's headers|no fast path", output)
 
 
 @pytest.mark.slow
@@ -198,3 +143,24 @@ def test_the_tripwires_compile_to_the_same_code_both_ways(tmp_path):
     assert (
         build_tripwires(tmp_path, tmp_path / "cache", CUDA_BUILD_EXT_VERIFY=1).count(VERIFIED) == 2
     )
+
+
+@pytest.mark.slow
+def test_torchs_own_traps_and_mainstream_apis(project):
+    """Each source has a function of its own name, which gives 1 when compiled the plain way."""
+    project.copy_in("tree_shaking")
+    output = project.build(CUDA_BUILD_EXT_VERIFY=1, CPLUS_INCLUDE_PATH=project.root / "system")
+    names = [path.stem for path in project.root.glob("*.cpp")]
+    assert output.count(VERIFIED) == len(names)
+    assert not re.search("the plain way|no fast path", output)
+    assert re.findall(r"(\w+).cpp is compiled with all of torch's headers", output) == ["type_id"]
+    names.remove("own_symbol_defined")
+    assert {name: call(project.library(), name) for name in names} == dict.fromkeys(names, 1)
+
+
+def test_a_macro_that_breaks_only_unused_code_is_no_error_except_to_verify(project):
+    mini = Mini(project, "#define DIM 3\nnamespace at { template <int DIM> struct Unneeded {}; }")
+    mini.build(function("DIM"), "a.cpp")
+    assert call(project.root / "ext.so") == 3
+    with pytest.raises(BuildError, match=r"mini\.h"):
+        mini.build(function("DIM"), "a.cpp", verify=True)

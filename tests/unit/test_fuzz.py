@@ -17,6 +17,7 @@ from cuda_build_ext._cache.depfiles import parse_depfile, parse_link_trace
 from cuda_build_ext._cache.source_scan import scan_code
 from cuda_build_ext._cli.inspect.artifact import Library
 from cuda_build_ext._fastpath.dry_run import UnexpectedStepsError, parse_dry_run
+from cuda_build_ext._fastpath.folders import Folders
 from cuda_build_ext._fastpath.tree_shake import UnreadableError, tree_shake
 from cuda_build_ext._model.arch import ArchList, format_list
 from cuda_build_ext._model.build_record import BuildRecord
@@ -179,8 +180,8 @@ def test_a_depfile_gives_back_the_paths_that_gcc_would_write(paths):
 def test_the_source_scanner(header, for_device):
     text = (IN_TORCH + header + IN_USERS_FILE).encode(errors="replace").decode("latin-1")
     with survives(UnreadableError):
-        shortened = tree_shake(text, "/torch", (), for_device=for_device).text
-        assert shortened.count("\n") == text.count("\n")
+        shaken = tree_shake(text, Folders("/torch"), for_device=for_device).unit
+        assert shaken.count("\n") == text.count("\n")
 
 
 @fuzz
@@ -215,9 +216,9 @@ def test_long_runs_of_one_thing(unit):
     """Where a pattern backtracks, these take minutes."""
     text = unit * (200_000 // len(unit))
     with survives(UnreadableError):
-        tree_shake(f"{IN_TORCH}namespace c10 {{ {text}; }}{IN_USERS_FILE}", "/torch", ())
+        tree_shake(f"{IN_TORCH}namespace c10 {{ {text}; }}{IN_USERS_FILE}", Folders("/torch"))
     with survives(UnreadableError):
-        tree_shake(f"{IN_TORCH}{HEADER}{IN_USERS_FILE}{text}", "/torch", ())
+        tree_shake(f"{IN_TORCH}{HEADER}{IN_USERS_FILE}{text}", Folders("/torch"))
     with survives(UnexpectedStepsError):
         parse_dry_run(f"#$ {text}")
     with survives(BuildError):

@@ -1,4 +1,4 @@
-"""Each rule of shortening, on a miniature torch: the program must print what it prints whole."""
+"""Each rule of tree shaking, on a miniature torch: the program must print what it prints whole."""
 
 import contextlib
 
@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from projects import run
 
 from cuda_build_ext._fastpath.assembly import differences
+from cuda_build_ext._fastpath.folders import Folders
 from cuda_build_ext._fastpath.tree_shake import UnreadableError, tree_shake
 
 UNUSED = "namespace c10 { struct Unused { int unused_member() { return 0; } }; }\n"
@@ -131,6 +132,38 @@ TRAPS = {
         " inline int f() { return 1; } }",
         "at::f()",
     ),
+    "a data member that points to a function": (
+        "namespace at { struct A { void (*f)(int); char bytes[2 * sizeof(int)]; int (*g())(int); }; }",
+        "sizeof(at::A) == 16",
+    ),
+    "a class that is only reached through an alias": (
+        "namespace at { struct B {}; struct Node; using Pointer = Node*; struct Node : B {}; }",
+        "__is_base_of(at::B, plain<at::Pointer>::type)",
+        "template <class> struct plain; template <class T> struct plain<T*> { using type = T; };",
+    ),
+    "a class that only a template's instantiation needs": (
+        "namespace at { struct Node; template <class T, class N = Node> int measure() { return sizeof(N); }"
+        " struct Node { char byte; }; }",
+        "at::measure<int>()",
+    ),
+    "a conversion to any class": (
+        "namespace at { struct Any { template <class T> operator T() const { return T{}; } }; struct S {};"
+        " inline int f(...) { return 0; } inline int f(S) { return 1; } inline int g() { return f(Any()); } }",
+        "at::g()",
+    ),
+    "argument-dependent lookup through a using-declaration": (
+        "namespace c10 { template <class T> int f(T, int) { return 1; } } namespace at { struct T {}; using c10::f; }",
+        "f(at::T(), 0)",
+        "template <class T> int f(T, long) { return 0; }",
+    ),
+    "a member's initialiser": (
+        "namespace c10 { inline int count; struct R { static inline int registered = ++count; }; }",
+        "c10::count",
+    ),
+    "a nested inline namespace": (
+        "namespace at::vec::inline AVX { inline int f(int) { return 1; } } namespace at::vec { inline int f(long) { return 0; } }",
+        "at::vec::f(0)",
+    ),
     "line numbers": (
         "namespace at {\ninline int gone() {\nreturn 0;\n}\ninline int f() { return __builtin_LINE(); }\n}",
         "at::f() == 5",
@@ -138,31 +171,31 @@ TRAPS = {
 }
 
 
-def shortened(folder, header, user):
+def shaken(folder, header, user):
     (folder / "torch").mkdir()
     (folder / "torch/mini.h").write_text(f"{header}\n{UNUSED}")
     (folder / "main.cpp").write_text(f'#include "torch/mini.h"\n{user}\n')
     whole = run(["g++", "-std=c++20", "-E", folder / "main.cpp"])
-    return whole, tree_shake(whole, str(folder / "torch"), ["/usr"])
+    return whole, tree_shake(whole, Folders(str(folder / "torch"), ("/usr",)))
 
 
 @pytest.mark.parametrize("trap", TRAPS)
 def test_the_program_is_the_same(trap, tmp_path):
     header, expression, *own = TRAPS[trap]
     user = f"{''.join(own)}\nint main() {{ return ({expression}) == 1 ? 0 : 1; }}"
-    whole, short = shortened(tmp_path, header, user)
-    assert "unused_member" not in short.text
-    assert short.text.count("\n") == whole.count("\n")
-    for text in (whole, short.text):
+    whole, short = shaken(tmp_path, header, user)
+    assert "unused_member" not in short.unit
+    assert short.unit.count("\n") == whole.count("\n")
+    for text in (whole, short.unit):
         run(["g++", "-std=c++20", "-x", "c++", "-", "-o", tmp_path / "main"], input=text)
         run([tmp_path / "main"])
 
 
 def test_an_unnamed_member_of_a_kept_class_goes(tmp_path):
     header = "namespace at { struct H {}; class T { public: int a(); H b() { return {}; } private: int c; }; }"
-    _, short = shortened(tmp_path, header, "int x = at::T().a();")
+    _, short = shaken(tmp_path, header, "int x = at::T().a();")
     assert short.removed_names == {"H", "b", "Unused"}
-    assert "private: int c;" in short.text
+    assert "private: int c;" in short.unit
 
 
 @pytest.mark.parametrize(
@@ -170,17 +203,17 @@ def test_an_unnamed_member_of_a_kept_class_goes(tmp_path):
 )
 def test_what_cannot_be_read_is_refused(header, tmp_path):
     with pytest.raises(UnreadableError):
-        shortened(tmp_path, header, "")
+        shaken(tmp_path, header, "")
 
 
 TOKENS = "namespace struct template operator using inline at T f :: < > ( ) { } ; , = : & ' \" \n"
 
 
 @given(st.lists(st.sampled_from(TOKENS.split(" ")), max_size=30))
-def test_any_text_is_shortened_or_refused(tokens):
-    text = f'\n# 1 "/torch/a.h"\n{" ".join(tokens)}\n# 1 "/a.cpp"\nat::T f;\n'
+def test_any_text_is_tree_shaken_or_refused(tokens):
+    text = f'\n# 1 "/torch/a.h" 1\n{" ".join(tokens)}\n# 1 "/a.cpp" 2\nat::T f;\n'
     with contextlib.suppress(UnreadableError):
-        assert tree_shake(text, "/torch", []).text.count("\n") == text.count("\n")
+        assert tree_shake(text, Folders("/torch")).unit.count("\n") == text.count("\n")
 
 
 @pytest.mark.parametrize(
@@ -190,6 +223,7 @@ def test_any_text_is_shortened_or_refused(tokens):
         ('int f() { return puts("b"); }', ["_Z1fv"]),
         ('int f() { return puts("a") + 1; }', ["_Z1fv"]),
         ('int f() { return puts("a"); } int g() { return 0; }', ["_Z1gv"]),
+        ('int f() { return puts("a"); } int data[3];', ["data"]),
         ('int f() { return puts("a"); } static int ran = puts("");', [".init_array"]),
     ],
 )
@@ -198,3 +232,40 @@ def test_comparing_assembly(other, expected):
         return run(["g++", "-S", "-x", "c++", "-", "-o", "-"], input=f"#include <stdio.h>\n{code}")
 
     assert differences(assembly('int f() { return puts("a"); }'), assembly(other)) == expected
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "namespace std { template <> struct hash<E> { int operator()() { return N; } }; } int f() { return std::hash<E>()(); }",
+        "static char bytes[N]; char* f() { return bytes; }",
+        'const char* f() { return N == 1 ? "vector<int>" : "vector<long>"; }',
+    ],
+)
+def test_comparing_assembly_has_no_blind_spot(program):
+    start = "namespace std { template <class> struct hash; } struct E;\n"
+    one, other = (
+        run(["g++", "-S", f"-DN={n}", "-x", "c++", "-", "-o", "-"], input=start + program)
+        for n in (1, 2)
+    )
+    assert differences(one, other)
+
+
+def test_assembly_for_aarch64_exports_with_another_directive():
+    first = "\t.global\tf\nf:\n\tret\n"
+    assert differences(first, f"{first}\t.global\tg\ng:\n\tret\n") == ["g"]
+    assert differences(first, "f:\n\tret\n\t.global\tf\n") == []
+
+
+@pytest.mark.parametrize(
+    ("user", "reason"),
+    [
+        ("auto id = c10::get_type_index<int>();", "the spelling of a type"),
+        ("auto size = sizeof(__PRETTY_FUNCTION__);", "other than in a message"),
+        ("auto here = std::source_location::current();", "column numbers"),
+        ('#pragma GCC diagnostic error "-Wunused"', "errors of warnings"),
+    ],
+)
+def test_code_that_could_tell_the_difference_is_refused(user, reason, tmp_path):
+    with pytest.raises(UnreadableError, match=reason):
+        shaken(tmp_path, "", user)

@@ -1,85 +1,117 @@
-"""Remove from preprocessed text the declarations of torch that it cannot depend on."""
+"""Remove from a preprocessed translation unit the declarations of torch that it can't reach."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from . import parser, reachability, regions
-from .declaration import Declaration, Kind
+from ..folders import Folders
+from . import parser, regions
+from .declaration import Declaration
 from .host_bodies import EMPTY_BODY, HostBodies
-from .regions import Owner, UnreadableError
+from .reachability import Roots, Search
+from .regions import Owner, Region, UnreadableError
 from .symbol_table import SymbolTable
 
-__all__ = ["Shortened", "UnreadableError", "shorten"]
+__all__ = ["TreeShakeResult", "UnreadableError", "tree_shake"]
 
 # Line markers and pragmas that set a state stay. Other pragmas belong to what follows them.
 _LASTING = re.compile(
     r"# \d|#pragma\s+(?!unroll|omp|nv_exec_check|hd_warning|GCC\s+(?:unroll|ivdep)|clang\s+loop)"
 )
-_USES_COLUMNS = re.compile(r"\b(?:source_location|__builtin_COLUMN)\b")
+_PRAGMA_WITH_NAMES = re.compile(r"\n#pragma\s+(?!GCC diagnostic|nv_diag)[^\n]*")
+# GCC spells a template's arguments as they were first written, which may be in removed code.
+_REFUSED = {
+    r"\b(?:source_location|__builtin_COLUMN)\b": "it asks for column numbers, which can change",
+    r"\b(?:get_type_index|get_fully_qualified_type_name|TypeIdentifier|Blob|__builtin_FUNCTION"
+    r"|TypeMeta\s*::\s*(?:Id|TypeName|addTypeMetaData))\b": (
+        "it uses the spelling of a type, which can change"
+    ),
+}
+_WARNING_AS_ERROR = re.compile(r"\n#pragma\s+(?:GCC\s+diagnostic\s+|(?:nv_)?diag_)error")
+_MESSAGE = re.compile(r"assert|printf|<<|[Ee]rror|[Ll]og|[Cc]heck|\bthrow\b|\(void\)")
 
 
 @dataclass(frozen=True)
 class TreeShakeResult:
-    text: str
-    removed_names: frozenset[str] = frozenset()
-    # Those of them that could be the cause of a compiler's error about that name.
-    missing_names: frozenset[str] = frozenset()
-    global_names: frozenset[str] = frozenset()  # those removed from the global namespace
+    unit: str
+    removed: tuple[Declaration, ...] = ()
+
+    @property
+    def removed_names(self) -> set[str]:
+        return {name for declaration in self.removed for name in declaration.names}
+
+    @property
+    def removed_definitions(self) -> set[str]:
+        """Each function that lost a body, as `HOME::NAME` with its innermost class or namespace."""
+        return {
+            f"{(*found.scope, *found.qualifiers)[-1]}::{found.names[0]}"
+            for found in self.removed
+            if found.body_start and found.names and not found.parent
+        }
 
 
-def tree_shake(
-    text: str, torch_include: str, library_includes: Sequence[str], *, for_device: bool = False
-) -> TreeShakeResult:
-    """`text` is a preprocessor's output, decoded as Latin-1. Every line keeps its number."""
-    code = regions.mask(text)
-    runs = regions.runs(text, code, torch_include, library_includes)
-    outline = parser.outline(code, runs)
+def tree_shake(unit: str, folders: Folders, *, for_device: bool = False) -> TreeShakeResult:
+    """Tree-shake a preprocessor's output, decoded as Latin-1. Every line keeps its number.
+
+    Raises `UnreadableError` where a difference in the program can't be ruled out.
+    """
+    code = regions.mask(unit)
+    parts = regions.split(unit, folders)
+    outline = parser.outline(code, parts)
     if not outline.declarations:
-        return TreeShakeResult(text)
-
-    def code_of(owner: Owner) -> str:
-        return " ".join(code[run.start : run.end] for run in runs if run.owner is owner)
-
-    user_code = code_of(Owner.USER)
-    if _USES_COLUMNS.search(user_code):
-        raise UnreadableError("it asks for column numbers, which preprocessing changes")
-    host_bodies = HostBodies(text, code) if for_device else None
-    index = SymbolTable(code, outline)
-    removed, emptied = reachability.unneeded(
-        code, index, user_code, code_of(Owner.LIBRARY), host_bodies
-    )
-    kept = set(outline.declarations).difference(removed)
-    # A name is missing if none of its declarations is left, or an overload or a class's body isn't.
-    partial = (
-        each
-        for each in removed
-        if each.kind is Kind.FUNCTION or (each.kind is Kind.TYPE and each.is_definition)
-    )
-    missing = (_names(removed) - _names(kept)) | _names(partial)
-    cuts = [(each.start, each.end, "") for each in removed]
-    cuts += [(each.body_start, each.end, EMPTY_BODY) for each in emptied]
-    in_no_namespace = _names(each for each in removed if each.scope == ("",))
-    return TreeShakeResult(_without(text, cuts), _names(removed), missing, in_no_namespace)
+        return TreeShakeResult(unit)
+    table = SymbolTable(code, outline)
+    # A pragma such as OpenMP's can name things too, but would only confuse the parser.
+    named = _replaced(code, ((*p.span(), p[0]) for p in _PRAGMA_WITH_NAMES.finditer(unit)))
+    roots = _roots(named, parts)
+    for offset, user_code in roots.user:
+        _refuse_if_it_could_tell(user_code)
+        if _WARNING_AS_ERROR.search(unit, offset, offset + len(user_code)):
+            raise UnreadableError("a pragma makes errors of warnings, which can change")
+    search = Search(named, table, HostBodies(unit, code) if for_device else None)
+    search.run(roots)
+    removed = tuple(found for found in search.candidates if found not in search.kept)
+    cuts = [(found.start, found.end, "") for found in removed]
+    cuts += [(function.body_start, function.end, EMPTY_BODY) for function in search.emptied]
+    blanked = ((start, end, left + _lines_of(unit[start:end])) for start, end, left in sorted(cuts))
+    return TreeShakeResult(_replaced(unit, blanked), removed)
 
 
-def _names(declarations: Iterable[Declaration]) -> frozenset[str]:
-    return frozenset(name for each in declarations for name in each.names)
+def _roots(code: str, parts: Iterable[Region]) -> Roots:
+    user, libraries = [], []
+    for region in parts:
+        owner = regions.owner_by_contents(region, code)
+        if owner is Owner.USER:
+            user.append((region.start, code[region.start : region.end]))
+        elif owner is Owner.LIBRARY:
+            libraries.append(code[region.start : region.end])
+    return Roots(user, " ".join(libraries))
 
 
-def _without(text: str, cuts: Iterable[tuple[int, int, str]]) -> str:
-    parts = []
+def _refuse_if_it_could_tell(user_code: str) -> None:
+    """Raise if the user's code can compute something from what tree shaking changes."""
+    for pattern, why in _REFUSED.items():
+        if re.search(pattern, user_code):
+            raise UnreadableError(why)
+    for use in re.finditer(r"__PRETTY_FUNCTION__", user_code):
+        statement = re.split(r"[;{}]", user_code[max(0, use.start() - 2000) : use.start()])[-1]
+        if not _MESSAGE.search(statement):
+            raise UnreadableError("it uses __PRETTY_FUNCTION__ other than in a message")
+
+
+def _lines_of(piece: str) -> str:
+    """As many line breaks as the piece has, with its lasting directives."""
+    if "\n#" not in piece:
+        return "\n" * piece.count("\n")
+    return "".join("\n" + line if _LASTING.match(line) else "\n" for line in piece.split("\n")[1:])
+
+
+def _replaced(text: str, replacements: Iterable[tuple[int, int, str]]) -> str:
+    parts: list[str] = []
     position = 0
-    for start, end, replacement in sorted(cuts):
-        parts.append(text[position:start] + replacement)
-        piece = text[start:end]
-        if "\n#" in piece:
-            lines = piece.split("\n")[1:]
-            parts.extend("\n" + line if _LASTING.match(line) else "\n" for line in lines)
-        else:
-            parts.append("\n" * piece.count("\n"))
+    for start, end, replacement in replacements:
+        parts += text[position:start], replacement
         position = end
-    parts.append(text[position:])
-    return "".join(parts)
+    return "".join([*parts, text[position:]])

@@ -25,23 +25,31 @@ class Kind(enum.Enum):
 
 @dataclass(eq=False)
 class Declaration:
+    """One declaration, with its offsets in the translation unit."""
+
     kind: Kind
     scope: tuple[str, ...]
     names: tuple[str, ...] = ()
     qualifiers: tuple[str, ...] = ()
-    # The text whose types must exist for this to matter: parameters or template arguments.
-    subject: str = ""
+    subject: str = ""  # the parameters of a function, or the arguments of a specialisation
     template_header: str = ""
     is_definition: bool = False
     needs_semicolon: bool = False
     has_enumerators: bool = False
     is_class: bool = False
-    imported: str = ""  # the namespace `a` of `using a::X;`
+    defines_a_type: bool = False  # a class or an enumeration, whether or not it has a name
+    aliased: str = ""  # the name that a plain alias or using-declaration stands for
+    parent: Declaration | None = None  # the class in whose body it stands
     start: int = 0
     body_start: int = 0  # of a function's definition
     end: int = 0
 
+    @property
+    def template_parameters(self) -> set[str]:
+        return set(_TEMPLATE_PARAMETER.findall(self.template_header))
+
     def read_braces(self, block: str, after: str) -> None:
+        """Take note of a block in braces, and of what follows it before the `;`."""
         if self.has_enumerators:
             self.names += tuple(re.findall(rf"[{{,]\s*({NAME})", block))
         if self.kind is Kind.DATA and _CALL.search(block + after):
@@ -68,6 +76,7 @@ _PLAIN_METHOD = re.compile(
 _PLAIN_STRUCT = re.compile(r"\s*struct __attribute__\(\(__visibility__\(\s*\)\)\) (\w+)\s*$")
 
 _TEMPLATE = re.compile(r"\s*(?:template\s*@+\s*)+")
+_TEMPLATE_PARAMETER = re.compile(rf"\b(?:class|typename)\b[\s.]*({NAME})\s*[,>=]")
 _QUALIFIED = rf"((?:{NAME}\s*(?:@+\s*)?::\s*)*)"
 _CLASS = re.compile(
     rf"\s*(struct|class|union|enum\s+class|enum\s+struct|enum)\s+{_QUALIFIED}({NAME})\s*(@*)"
@@ -78,7 +87,8 @@ _ANY_CLASS = re.compile(
     r"\s*(?:(?:typedef|static|const|constexpr)\s+)*(?:struct|class|union|enum)\b"
 )
 _USING_ALIAS = re.compile(rf"\s*using\s+({NAME})\s*=")
-_USING_NAME = re.compile(rf"\s*using\s+(?:typename\s+)?(?:::)?(?:(?P<home>{NAME})::)+({NAME})\s*$")
+_USING_NAME = re.compile(rf"\s*using\s+(?:typename\s+)?(?:::)?((?:{NAME}::)+({NAME}))\s*$")
+_PLAIN_TYPE = re.compile(rf"\s*(?:::)?({CHAIN})\s*$")
 _TYPEDEF = re.compile(rf"\s*typedef\b[^(,]*?\b({NAME})\s*$")
 _OPERATOR = re.compile(r"\boperator\b\s*(?:\(\s*\)|[^\s\w(]+|new\b|delete\b|[^(;]*)")
 _DECLARATOR = re.compile(rf"(?<![\w~]){_QUALIFIED}(~?{NAME})\s*(@*)\s*(?:\[[^\]]*\]\s*)*$")
@@ -87,20 +97,39 @@ _CALL = re.compile(r"\b(?!sizeof)\w+\s*\(|\bnew\b|\b(?!\w+_cast\b)\w+\s*<(?!<)")
 _PLAIN_DATA = re.compile(
     r"static|const|unsigned|char|int|u?int\d+_t|size_t|float|double|Py\w+|std|array"
 )
+# The one form of declaration that is taken for a function: specifiers, a return type, a name, one
+# parameter list, and qualifiers. `T (*f)(int)` and `char bytes[sizeof(T)]` don't have it.
+_SPECIFIER = r"(?:static|inline|__inline__|__inline|extern|constexpr|consteval|const|volatile)\b"
+_FUNCTION_FORM = re.compile(
+    rf"""\s*(?:{_SPECIFIER}\s*)* (?!{_SPECIFIER}|typedef|using|explicit) [\w:\#][\w\s:@*&\#]*?
+    (?<=[\s*&]) (?<!::\ ) {NAME} \s* @* \s* \(~*\)
+    (?:\s*(?:const\b|volatile\b|&|noexcept\b(?:\s*\(~*\))?|throw\s*\(~*\)))*
+    \s* (?:-%[^,=]*|\#+|requires\b[^,=]*)? (?:=\s*delete\s*)?$""",
+    re.VERBOSE,
+)
 _FIXED_MEMBER = re.compile(r"\b(?:virtual|override|final|friend)\b")
+# Were this a variable, it would be no class's object, and its initialiser would run no code.
+_RUNS_NOTHING = re.compile(r"(?:\b(?:bool|int|u?int\d+_t|size_t)\s|[*&])\s*\w+\s*\(|@\s*\(")
+# No expression looks like this: two names in a row, or a type that ends in a declarator.
+_PARAMETER = re.compile(
+    r"\s*(?:(?:const|void|bool|char|int|long|unsigned|float|double|u?int\d+_t|size_t)\b(?!\s*[({])"
+    r"|(?!new\b|sizeof\b)[\w:@]+(?:\s+[A-Za-z_]|\s*[*&]+\s*$|[*&]+ \w| [*&]+\w))"
+)
 _TYPE_WORDS = frozenset(
     "void bool char short int long float double signed unsigned auto const volatile".split()
 )
 
 
-def classify(head: str, *, has_braces: bool, scope: tuple[str, ...]) -> Declaration:
-    """`head` is masked text up to the first `;` or `{` outside parentheses."""
+def classify(
+    head: str, *, has_braces: bool, scope: tuple[str, ...], in_class: bool = False
+) -> Declaration:
+    """Read a declaration's `head`: its masked code up to a `;` or `{` outside parentheses."""
     if common := _PLAIN_FUNCTION.match(head):
         if not has_braces or head.lstrip().startswith("inline"):
             return Declaration(Kind.FUNCTION, scope, (common[1],), (), common[2], "", has_braces)
     elif common := _PLAIN_STRUCT.match(head):
         return Declaration(
-            Kind.TYPE, scope, (common[1],), (), "", "", has_braces, True, False, True
+            Kind.TYPE, scope, (common[1],), (), "", "", has_braces, True, False, True, True
         )
 
     text = without_attributes(head)
@@ -115,6 +144,9 @@ def classify(head: str, *, has_braces: bool, scope: tuple[str, ...]) -> Declarat
     text, flat = text[cut:], flat[cut:]
     if not (_read_type(found, text, flat) or _read_alias(found, text, flat)):
         _read_declarator(found, text, flat)
+    if found.kind is Kind.FUNCTION and not _is_function(found, flat, in_class=in_class):
+        is_constant = not has_braces and re.match(r"\s*(?:inline\s+|static\s+)*constexpr\b", flat)
+        found.kind = Kind.CONSTANT if is_constant and flat.rstrip().endswith(")") else Kind.PINNED
     is_variable = found.kind in (Kind.CONSTANT, Kind.DATA)
     on_device = _DEVICE_SYMBOL.search(head) or (is_variable and _DEVICE.search(head))
     if _EMITTED.search(head) or (on_device and not _is_generic(found)) or "<" in flat.split("=")[0]:
@@ -124,17 +156,17 @@ def classify(head: str, *, has_braces: bool, scope: tuple[str, ...]) -> Declarat
 
 def classify_member(head: str, *, has_braces: bool, owner: Declaration) -> Declaration:
     """Inside a class, only an ordinary member function is separable: a `MEMBER`."""
+    scope = (*owner.scope, *owner.qualifiers)
     if common := _PLAIN_METHOD.match(head):
-        if not _FIXED_MEMBER.search(head):
-            return Declaration(Kind.MEMBER, owner.scope, (common[1],), is_definition=has_braces)
-    found = classify(head, has_braces=False, scope=owner.scope)
-    found.is_definition = has_braces
+        found = Declaration(Kind.FUNCTION, scope, (common[1],))
+    else:
+        found = classify(head, has_braces=False, scope=scope, in_class=True)
+    found.is_definition, found.parent = has_braces, owner
+    found.template_header += owner.template_header
     if found.kind is Kind.FUNCTION and not _FIXED_MEMBER.search(head):
-        name = found.names[0]
-        if not name.startswith("~") and name != owner.names[0]:
-            found.kind = Kind.MEMBER
-            return found
-    found.kind = Kind.TYPE if found.is_class else Kind.PINNED
+        found.kind = Kind.MEMBER
+    else:
+        found.kind = Kind.TYPE if found.is_class else Kind.PINNED
     return found
 
 
@@ -150,8 +182,9 @@ def _read_type(found: Declaration, text: str, flat: str) -> bool:
     named = _CLASS.match(flat)
     if named is None:
         found.needs_semicolon = _ANY_CLASS.match(flat) is not None and "(" not in flat
+        found.defines_a_type = found.needs_semicolon
         return found.needs_semicolon
-    found.needs_semicolon = True
+    found.needs_semicolon = found.defines_a_type = True
     found.names, found.qualifiers = (named[3],), _qualifiers(named[2])
     found.has_enumerators = named[1] == "enum"
     found.is_class = not named[1].startswith("enum")
@@ -168,12 +201,13 @@ def _read_alias(found: Declaration, text: str, flat: str) -> bool:
     found.needs_semicolon = True
     if named := _USING_NAME.match(flat):
         if named[2] != "operator":
-            found.kind, found.names, found.subject = Kind.ALIAS, (named[2],), text
-            found.imported = named["home"]
+            found.kind, found.names, found.aliased = Kind.ALIAS, (named[2],), named[1]
     elif named := _USING_ALIAS.match(flat):
-        found.kind, found.names, found.subject = Kind.ALIAS, (named[1],), text[named.end() :]
+        found.kind, found.names = Kind.ALIAS, (named[1],)
+        if not found.template_header and (plain := _PLAIN_TYPE.match(text, named.end())):
+            found.aliased = plain[1]
     elif named := _TYPEDEF.match(flat):
-        found.kind, found.names, found.subject = Kind.ALIAS, (named[1],), text
+        found.kind, found.names = Kind.ALIAS, (named[1],)
     return True
 
 
@@ -217,17 +251,21 @@ def _read_function(found: Declaration, words: set[str], rest: str, before: str) 
             found.kind = Kind.OPERATOR
     elif not words and "-%" in rest:  # a deduction guide
         found.kind = Kind.ALIAS
-    elif found.is_definition or not _is_initialiser(found.subject, words):
+    else:
         found.kind = Kind.FUNCTION
 
 
-def _is_initialiser(parentheses: str, words: set[str]) -> bool:
-    """Whether `T x(…);` may define a variable. A blanked literal leaves only spaces."""
-    literal = re.search(r"\(\s*[\d&{]|\(\s+[,)]", parentheses.split("=")[0])
-    is_stored = bool(words & {"static", "thread_local"}) and not re.search(
-        r"[\w>] +[\w*&]", parentheses
-    )
-    return literal is not None or is_stored
+def _is_function(found: Declaration, flat: str, *, in_class: bool) -> bool:
+    """Whether it can only be a function. Outside a class, `T x(y);` may define a variable."""
+    if not _FUNCTION_FORM.match(_NOT_A_CALL.sub(lambda call: "#" * len(call[0]), flat)):
+        return False
+    if in_class or found.is_definition or found.subject == "()":
+        return True
+    if re.search(r"\bvoid\s+\w+\s*\(", flat):
+        return True
+    if _RUNS_NOTHING.search(flat) and "(" not in found.subject[1:]:
+        return True
+    return any(map(_PARAMETER.match, flatten(found.subject[1:-1]).split(",")))
 
 
 def _read_variable(found: Declaration, words: set[str], arguments: str, rest: str) -> None:

@@ -21,21 +21,23 @@ _LINE_MARKER = re.compile(r'\n# \d+ ("[^\n]*)')
 
 
 class HostBodies:
-    def __init__(self, text: str, code: str) -> None:
+    """Says which functions of torch's a device pass needs only the declarations of."""
+
+    def __init__(self, unit: str, code: str) -> None:
         self._code = code
         # A definition inherits `__device__` from an earlier prototype.
         heads = " ".join(_DEVICE_HEAD.findall(code))
         self._device_names = set(_CALLED.findall(heads))
-        self._switches: list[int] = []  # offsets at which the text enters or leaves such a header
-        for marker in _LINE_MARKER.finditer(text):
+        self._switches: list[int] = []  # offsets at which the code enters or leaves such a header
+        for marker in _LINE_MARKER.finditer(unit):
             if bool(_FOR_NVCC.search(marker[1])) != len(self._switches) % 2:
                 self._switches.append(marker.start())
 
-    def can_empty(self, function: Declaration, *, in_class: bool) -> bool:
+    def can_empty(self, function: Declaration) -> bool:
         """Whether it is an ordinary host function, which can instantiate no kernel."""
         if not function.body_start or function.template_header or not function.names:
             return False
-        if not in_class and function.names[0].lstrip("~") in self._device_names:
+        if not function.parent and function.names[0].lstrip("~") in self._device_names:
             return False
         is_for_nvcc = bisect.bisect(self._switches, function.body_start) % 2
         return not is_for_nvcc and not _NEEDED.search(

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from .declaration import Declaration, Kind, classify, classify_member
-from .regions import Owner, Run, UnreadableError
+from .regions import Owner, Region, UnreadableError
 from .syntax import BRACES, PARENS, without_attributes
 
 _HEAD = re.compile(rf"[^{{}}();]*(?:{PARENS}[^{{}}();]*)*")
 _BLOCK = re.compile(BRACES)
 _NAMESPACE = re.compile(r"\s*(inline\s+)?namespace\b([\w\s:]*)$")
 _ACCESS_LABELS = re.compile(r"(?:\s*(?:public|protected|private)\s*:)+")
+_STATIC_INLINE = re.compile(r"inline(?:(?<=static inline)|\s+(?:const\s+)?static)(?!\s+constexpr)")
 _LINKAGE = re.compile(r"\s*extern\s*$")
 # After a closing brace, these show that it ended an initialiser and not a function's body.
 _GOES_ON = re.compile(r"\s*(?:[,{;>)(&|.=?+*-]|:(?!:)|catch\b)")
@@ -21,35 +22,36 @@ _GOES_ON = re.compile(r"\s*(?:[,{;>)(&|.=?+*-]|:(?!:)|catch\b)")
 
 @dataclass
 class Outline:
-    """torch's part of a translation unit. A namespace is known by its last name alone."""
+    """torch's part of a translation unit."""
 
     declarations: list[Declaration] = field(default_factory=list)
-    namespaces: set[str] = field(default_factory=set)
-    inline_namespaces: list[tuple[str, str]] = field(default_factory=list)
+    scopes: set[tuple[str, ...]] = field(default_factory=set)  # each namespace's full name
+    inline_namespaces: set[tuple[str, str]] = field(default_factory=set)  # parent and child
 
 
-def outline(code: str, runs: Iterable[Run]) -> Outline:
+def outline(code: str, regions: Iterable[Region]) -> Outline:
+    """Find the declarations in torch's regions of the masked code."""
     found = Outline()
     scopes: list[tuple[str, ...]] = [("",)]
-    for run in runs:
-        if run.owner is Owner.TORCH:
-            _read_run(code, run, scopes, found)
-        elif len(scopes) > 1 and scopes[-1] != ("",) and code[run.start : run.end].strip():
+    for region in regions:
+        if region.owner is Owner.TORCH:
+            _read_region(code, region, scopes, found)
+        elif len(scopes) > 1 and scopes[-1] != ("",) and code[region.start : region.end].strip():
             raise UnreadableError("a header is included inside one of torch's namespaces")
     if len(scopes) > 1:
         raise UnreadableError("one of torch's namespaces is never closed")
     return found
 
 
-def _read_run(code: str, run: Run, scopes: list[tuple[str, ...]], found: Outline) -> None:
-    start = run.start
+def _read_region(code: str, region: Region, scopes: list[tuple[str, ...]], found: Outline) -> None:
+    start = region.start
     while True:
-        stop = _head_end(code, start, run.end)
+        stop = _head_end(code, start, region.end)
         head = code[start:stop]
-        if stop == run.end or code[stop] == "}":
+        if stop == region.end or code[stop] == "}":
             if head.strip():
                 raise UnreadableError(f"unfinished declaration: {head.strip()[:60]}")
-            if stop == run.end:
+            if stop == region.end:
                 return
             if len(scopes) == 1:
                 raise UnreadableError("unmatched closing brace")
@@ -61,26 +63,40 @@ def _read_run(code: str, run: Run, scopes: list[tuple[str, ...]], found: Outline
         else:
             declaration = classify(head, has_braces=code[stop] == "{", scope=scopes[-1])
             found.declarations.append(declaration)
-            start = _find_end(code, declaration, start, stop, run.end)
+            start = _find_end(code, declaration, start, stop, region.end)
+            if declaration.is_class and _initialises_a_member(code, declaration):
+                declaration.kind = Kind.PINNED
 
 
 def member_functions(code: str, owner: Declaration) -> list[Declaration]:
     """The separable and the defined member functions of a class and its inner classes, in order."""
-    found: list[Declaration] = []
+    return [m for m in _members(code, owner) if m.kind is Kind.MEMBER or m.body_start]
+
+
+def _members(code: str, owner: Declaration) -> Iterator[Declaration]:
     start = _head_end(code, owner.start, owner.end) + 1
     while True:
         if label := _ACCESS_LABELS.match(code, start, owner.end):
             start = label.end()
         stop = _head_end(code, start, owner.end)
         if stop == owner.end or code[stop] == "}":
-            return found
+            return
         member = classify_member(code[start:stop], has_braces=code[stop] == "{", owner=owner)
         start = _find_end(code, member, start, stop, owner.end)
-        member.template_header += owner.template_header
-        if member.kind is Kind.MEMBER or member.body_start:
-            found.append(member)
-        elif member.kind is Kind.TYPE and member.is_definition:
-            found.extend(member_functions(code, member))
+        yield member
+        if member.kind is Kind.TYPE and member.is_definition:
+            yield from _members(code, member)
+
+
+def _initialises_a_member(code: str, owner: Declaration) -> bool:
+    """Whether it has a `static inline` data member, whose initialiser runs even if it is unused."""
+    if owner.template_header or not _STATIC_INLINE.search(code, owner.start, owner.end):
+        return False
+    return any(
+        _STATIC_INLINE.search(code, member.start, _head_end(code, member.start, member.end))
+        for member in _members(code, owner)
+        if member.kind is Kind.PINNED and not member.body_start
+    )
 
 
 def _head_end(code: str, start: int, limit: int) -> int:
@@ -97,13 +113,14 @@ def _opened_scope(head: str, outer: tuple[str, ...], found: Outline) -> tuple[st
     opened = _NAMESPACE.match(without_attributes(head))
     if opened is None:
         return None
-    names = re.findall(r"\w+", opened[2])
-    if "inline" in names:
-        raise UnreadableError("a nested inline namespace")
-    found.namespaces.update(names)
-    if opened[1] and names:
-        found.inline_namespaces.append((outer[-1], names[0]))
-    return (*outer, *names)
+    scope = outer
+    spelled = (opened[1] or "") + opened[2] if opened[2].strip() else ""
+    for inline, name in re.findall(r"(inline\s+)?(\w+)", spelled):
+        if inline:
+            found.inline_namespaces.add((scope[-1], name))
+        scope += (name,)
+        found.scopes.add(scope)
+    return scope
 
 
 def _find_end(code: str, declaration: Declaration, start: int, stop: int, limit: int) -> int:

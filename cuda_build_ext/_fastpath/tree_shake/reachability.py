@@ -1,272 +1,267 @@
 """Decide which of torch's declarations a translation unit can depend on.
 
-docs/fast-path.md states the rules and why each is sound.
+The rule behind all others is that each name in kept code must find what it found before.
+docs/fast-path.md states the rules, each with an example.
 """
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
-from . import parser, references
+from . import parser
 from .declaration import Declaration, Kind
 from .host_bodies import HostBodies
-from .references import References
-from .symbol_table import Entity, SymbolTable
+from .references import IMPLICIT_CALLS, References
+from .symbol_table import ANY_CLASS, Entity, SymbolTable
 
-# Early headers hold these only by pointer or reference, and their definitions bring most of
-# TorchScript. Each is defined once later text names it, or the user calls a function that does.
-_OPAQUE = frozenset(
-    "Await ClassType Code CompilationUnit Dict EnumHolder Function FunctionSchema Future Graph "
-    "IValue List Node Object OperatorHandle PyObjectHolder RRefInterface".split()
-)
-_FOREIGN_NAMESPACES = frozenset({"std", "thrust", "__gnu_cxx"})
 _FOUND_IMPLICITLY = (Kind.MEMBER, Kind.NESTED_TYPE, Kind.OPERATOR, Kind.SPECIALIZATION)
+_OUTER_NAMESPACE = re.compile(r"namespace (\w+)")
 
 
-def unneeded(
-    code: str, index: SymbolTable, user_code: str, library_code: str, host_bodies: HostBodies | None
-) -> tuple[list[Declaration], list[Declaration]]:
-    """The declarations that can go, and the kept functions whose bodies can."""
-    search = _Search(code, index, user_code, library_code, host_bodies)
-    search.run()
-    candidates = (*index.declarations, *search.separable)
-    return [each for each in candidates if each not in search.kept], search.emptied
+@dataclass(frozen=True)
+class Roots:
+    """The code that is never removed, and from which the search starts."""
+
+    user: list[tuple[int, str]]  # each region's offset, and its code
+    libraries: str
 
 
-def _is_foreign(declaration: Declaration) -> bool:
-    return not _FOREIGN_NAMESPACES.isdisjoint(declaration.scope)
+def _outermost_class(declaration: Declaration) -> str:
+    """The name of the class at namespace scope that it is, or is a member of; if any."""
+    while declaration.parent:
+        declaration = declaration.parent
+    if declaration.qualifiers or declaration.is_class:
+        return (*declaration.qualifiers, *declaration.names)[0]
+    return ""
 
 
-class _Search:
-    def __init__(
-        self,
-        code: str,
-        index: SymbolTable,
-        user_code: str,
-        library_code: str,
-        host_bodies: HostBodies | None,
-    ) -> None:
-        self.code = code
-        self.host_bodies = host_bodies
-        self.emptied: list[Declaration] = []
-        self.index = index
+class Search:
+    """Keeps what the roots refer to, then what that refers to, until nothing more is found."""
+
+    def __init__(self, code: str, table: SymbolTable, host_bodies: HostBodies | None) -> None:
         self.kept: set[Declaration] = set()
-        self.unread: list[Declaration] = []
-        # Member functions of kept classes, which stay only if something names them.
-        self.separable: list[Declaration] = []
-        self.siblings: dict[Declaration, set[str]] = {}
-        self.waiting = [each for each in index.declarations if each.kind in _FOUND_IMPLICITLY]
-        self.waiting_functions: dict[str, list[Declaration]] = {}
-        self.namespaces_with_types = {""}
+        self.emptied: list[Declaration] = []  # kept functions whose bodies can go
+        self.candidates = list(table.declarations)  # with the member functions of kept classes
+        self._code, self._table, self._host_bodies = code, table, host_bodies
+        self._namespaces = {"std", *table.namespaces}.difference(table.class_names())
+        self._unread: list[Declaration] = []
+        # Declarations that the compiler finds although no kept code names them in their scope.
+        self._waiting = [found for found in table.declarations if found.kind in _FOUND_IMPLICITLY]
+        self._siblings: dict[Declaration, frozenset[str]] = {}  # its class's member functions
+        self._members = set(IMPLICIT_CALLS)
+        self._bare: defaultdict[str, set[str]] = defaultdict(set)  # the names in each class's code
+        self._bases: dict[str, set[str]] = {}  # the names in each class's base clauses
+        self._calls = set(IMPLICIT_CALLS)
+        self._braced_calls: set[str] = set()
+        self._anything_converts = False
+        self._searched = {""}  # the namespaces that some lookup may search
+        self._associated: set[tuple[str, ...]] = {("",)}  # those that hold a kept type
+        self._opened_by_user: list[tuple[int, set[str]]] = []
+        self._library_names: set[str] = set()
+        self._library_namespaces: set[str] = set()
 
-        self.user = References(user_code)
-        self.user_calls = self.user.calls()
-        self.user_chains = self.user.chains | self.user.passed_through
-        self.user_names = self.user.members() | {chain[-1] for chain in self.user_chains}
-        self.library_calls = references.library_calls(library_code)
-        self.template_calls = set(references.CUSTOMIZATION_POINTS)
-        self.braced_calls = set(self.user.braced_calls())
-        self.named_functions: set[str] = set()
-        self.members = self.user_names | references.library_members(library_code)
-
-    def run(self) -> None:
-        self._keep_what_the_user_names()
-        for declaration in self.index.declarations:
-            if declaration.kind is Kind.FUNCTION:
-                self.waiting_functions.setdefault(declaration.names[0], []).append(declaration)
-                if _is_foreign(declaration):
-                    self.named_functions.add(declaration.names[0])
-            elif declaration.kind is Kind.PINNED or (
-                declaration.kind not in _FOUND_IMPLICITLY and _is_foreign(declaration)
-            ):
-                self._keep(declaration)
-        while True:
-            while self.unread:
-                self._follow(self.unread.pop())
+    def run(self, roots: Roots) -> None:
+        self._start_from_user(roots)
+        self._start_from_libraries(roots.libraries)
+        while self._unread:
+            while self._unread:
+                self._follow(self._unread.pop())
             self._keep_what_needs_no_name()
-            if not self.unread:
-                return
 
-    def _keep_what_the_user_names(self) -> None:
-        self.index.add_aliases(self.user.aliases)
-        visible = self.index.visible_from({"", *self.user.opened})
-        for chain in self.user_chains:
-            self._keep_entities(self.index.resolve(chain, visible))
+    def _start_from_user(self, roots: Roots) -> None:
+        """Keep all that the user's code names, in any namespace that it opens anywhere."""
+        table = self._table
+        for offset, code in roots.user:
+            opened, aliases = References(code).namespaces()
+            table.add_aliases(aliases)
+            self._opened_by_user += [(offset, opened)] * bool(opened)
+        used = References(" ".join(code for _, code in roots.user))
+        visible = table.visible_from({""}.union(*(opened for _, opened in self._opened_by_user)))
+        self._searched |= visible
+        for chain in used.chains():
+            self._keep_entities(table.resolve(chain, visible))
             if chain[0] != "std":  # the user's own namespace may nominate one of torch's
                 for name in chain[1:]:
-                    self._keep_entities(self.index.find(name, visible))
+                    self._keep_entities(table.find(name, visible))
+        self._members |= used.names()
+        self._note_uses(used)
 
-    def _keep_what_needs_no_name(self) -> None:
-        self.waiting = [each for each in self.waiting if each not in self.kept]
-        for declaration in self.waiting:
-            if self._is_found_implicitly(declaration):
+    def _start_from_libraries(self, code: str) -> None:
+        """A library's templates may make any of their calls on a type of torch's."""
+        used = References(code)
+        self._library_names = used.names()
+        self._members |= used.members(self._namespaces)
+        self._calls |= used.calls()
+        self._library_namespaces = set(_OUTER_NAMESPACE.findall(code))
+        for declaration in self._table.declarations:
+            is_function = declaration.kind is Kind.FUNCTION
+            if declaration.kind is Kind.PINNED:
                 self._keep(declaration)
-        called = self.named_functions | self.user_calls | self.template_calls | self.library_calls
-        for name in called & self.waiting_functions.keys():
-            for function in self.waiting_functions[name]:
-                if function not in self.kept and self._may_be_chosen(function):
-                    self._keep(function)
+            elif self._extends_a_library(declaration):
+                if is_function:
+                    self._waiting.append(declaration)
+                elif declaration.kind not in _FOUND_IMPLICITLY:
+                    self._keep(declaration)
+        self._keep_what_needs_no_name()
+
+    def _extends_a_library(self, declaration: Declaration) -> bool:
+        """Whether a library's own code can find it by name, as it does an overload in `std`."""
+        if len(declaration.scope) > 1:
+            return declaration.scope[1] in self._library_namespaces
+        return not self._library_names.isdisjoint(declaration.names)
 
     def _keep(self, declaration: Declaration) -> None:
         if declaration not in self.kept:
             self.kept.add(declaration)
-            self.unread.append(declaration)
-            if declaration.kind is Kind.TYPE:
-                self.namespaces_with_types.add(declaration.scope[-1])
+            self._unread.append(declaration)
+            if declaration.defines_a_type:
+                self._associated.add(self._table.home_of(declaration))
 
-    def _keep_entities(
-        self, entities: Iterable[Entity], before: int | None = None, *, complete: bool = True
-    ) -> None:
-        """Keep what a mention can see from offset `before`. The user's mentions see everything."""
+    def _keep_entities(self, entities: Iterable[Entity], before: int | None = None) -> None:
+        """Keep what a name can refer to when it stands at offset `before`, or else anywhere."""
+        limit = len(self._code) if before is None else before
         for entity in entities:
-            limit = len(self.code) if before is None else before
-            first = entity.declarations[0]
-            if first.start >= limit or (first.kind is Kind.FUNCTION and _is_foreign(first)):
+            if entity.position >= limit or entity.is_kept:
                 continue
-            if first.imported:
-                self._keep_entities(self.index.imported_by(entity), before, complete=complete)
-            is_repeatable = first.kind in (Kind.FUNCTION, Kind.ALIAS)
-            if complete and not is_repeatable and entity.name not in _OPAQUE:
-                limit = len(self.code)
-            if limit <= entity.kept_up_to:
-                continue
-            entity.kept_up_to = limit
-            has_overloads = before is not None and len(entity.declarations) > 1
-            for declaration in entity.declarations:
-                if has_overloads and declaration.kind is Kind.FUNCTION:
-                    self.named_functions.add(entity.name)
-                elif declaration.start < limit:
-                    self._keep(declaration)
+            if entity.is_function and self._extends_a_library(entity.declarations[0]):
+                continue  # each overload waits for its parameters' types
+            # A later overload is out of that name's sight. A class's later definition is not.
+            seen = [d for d in entity.declarations if d.start < limit or not entity.is_function]
+            entity.is_kept = len(seen) == len(entity.declarations)
+            for declaration in seen:
+                self._keep(declaration)
+            if not (entity.is_kept or entity.is_waiting):
+                entity.is_waiting = True
+                self._waiting += entity.declarations[len(seen) :]
 
     def _follow(self, declaration: Declaration) -> None:
-        text = self._own_text(declaration)
-        used = References(text)
-        self.index.add_aliases(used.aliases)
-        self._keep_what_it_names(declaration, used)
+        """Keep what one kept declaration refers to."""
+        table, end = self._table, declaration.end
+        used = References(self._own_code(declaration))
+        opened, aliases = used.namespaces()
+        table.add_aliases(aliases)
+        opened.update(*(names for offset, names in self._opened_by_user if offset < end))
+        visible = table.visible_from({*declaration.scope, *declaration.qualifiers, *opened})
+        self._searched |= visible
+        # A member function hides every outer name like it, and turns argument-dependent lookup off.
+        siblings = self._siblings.get(declaration, frozenset())
+        for chain in used.chains():
+            if chain[-1] == "operator":  # as in `using c10::operator+;`
+                self._searched |= table.visible_from(chain)
+            if len(chain) > 1 or chain[0] not in siblings:
+                self._keep_entities(table.resolve(chain, visible), end)
+        for name in used.elaborated() - declaration.template_parameters:
+            self._keep_entities(e for e in table.find(name, visible) if not e.is_function)
         if declaration.kind is not Kind.FUNCTION:
-            own = self.index.entities_of(declaration)
-            self._keep_entities(own, declaration.end, complete=False)
-        self.members |= used.members()
-        if declaration.is_class or declaration.kind is Kind.MEMBER or declaration.qualifiers:
-            self.members |= used.own_members()
-        if declaration.template_header or "template" in text or "auto" in text:
-            # A member of the same name turns argument-dependent lookup off.
-            self.template_calls |= used.calls().difference(self.siblings.get(declaration, ()))
-        self.braced_calls.update(used.braced_calls())
+            self._keep_entities(table.entities_of(declaration))
+        self._note_uses(used, siblings)
+        self._note_bare_names(declaration, used)
 
-    def _keep_what_it_names(self, declaration: Declaration, used: References) -> None:
-        index, end = self.index, declaration.end
-        visible = index.visible_from({*declaration.scope, *declaration.qualifiers, *used.opened})
-        parameters = index.template_parameters(declaration)
-        siblings = self.siblings.get(declaration, set())
-        for chain in used.chains:
-            name = chain[0]
-            if len(chain) > 1:
-                self._keep_entities(index.resolve(chain, visible), end)
-            elif name in index.by_name and name not in parameters and name not in siblings:
-                found = index.find(name, visible)
-                if any(each.is_function for each in found) and used.is_variable(name):
-                    found = [each for each in found if not each.is_function]
-                self._keep_entities(found, end)
-        for chain in used.passed_through:
-            self._keep_entities(index.resolve(chain[:-1], visible), end)
-            self._keep_entities(index.resolve(chain, visible), end, complete=False)
-        for name in set(used.elaborated()) - parameters - _OPAQUE:
-            self._keep_entities(index.find(name, visible))
-        is_function = declaration.kind in (Kind.MEMBER, Kind.FUNCTION)
-        if is_function and declaration.names[0] in self.user_names:
-            for chain in used.chains | used.passed_through:
-                if chain[-1] in _OPAQUE:
-                    self._keep_entities(index.resolve(chain, visible))
+    def _note_bare_names(self, declaration: Declaration, used: References) -> None:
+        """In a class, a bare name may be a member of that class or of one that it derives from."""
+        owner, bases = _outermost_class(declaration), used.base_clauses()
+        if bases:
+            self._bases.setdefault(owner, set()).update(self._table.base_names(bases, declaration))
+        if declaration.qualifiers and not self._table.owners_of(declaration):
+            owner = ANY_CLASS  # its class is named through an alias
+        if owner or bases:
+            self._bare[owner] |= used.names()
 
-    def _own_text(self, declaration: Declaration) -> str:
-        """Its text, less its own name and the member functions that wait to be named."""
+    def _share_bare_names(self) -> None:
+        """Give each class the bare names of all that derive from it."""
+        for derived, bases in self._bases.items():
+            seen, pending = set(), list(bases)
+            while pending:
+                if (base := pending.pop()) not in seen:
+                    seen.add(base)
+                    pending += self._bases.get(base, ())
+                    self._bare[base] |= self._bare[derived]
+        self._members |= self._bare[ANY_CLASS]
+
+    def _note_uses(self, used: References, hidden: frozenset[str] = frozenset()) -> None:
+        self._members |= used.members(self._namespaces)
+        self._calls |= used.calls() - hidden
+        self._braced_calls |= used.braced_calls()
+        self._anything_converts |= used.converts_to_anything()
+
+    def _own_code(self, declaration: Declaration) -> str:
+        """Its code, less a function's own name, emptied bodies and a class's member functions."""
         if declaration.is_class and declaration.is_definition:
-            return self._class_text(declaration)
-        if declaration.is_class and declaration.kind is Kind.TYPE:  # `struct X;`
-            return declaration.template_header
-        if declaration.imported and self.index.imported_by(self.index.entities_of(declaration)[0]):
-            return ""
-        is_empty = self._empties(declaration, in_class=declaration in self.siblings)
-        text = self.code[
-            declaration.start : declaration.body_start if is_empty else declaration.end
-        ]
+            return self._class_code(declaration)
+        end = declaration.body_start if self._empties(declaration) else declaration.end
+        code = self._code[declaration.start : end]
         if declaration.kind in (Kind.FUNCTION, Kind.MEMBER):
-            return text.replace(f" {declaration.names[0]}(", " (", 1)
-        return text
+            return re.sub(rf"^([^({{]*) {declaration.names[0]}\(", r"\1 (", code, count=1)
+        return code
 
-    def _class_text(self, owner: Declaration) -> str:
-        functions = parser.member_functions(self.code, owner)
-        members = [each for each in functions if each.kind is Kind.MEMBER]
-        self.siblings[owner] = {member.names[0] for member in members}
-        for member in members:
-            self.siblings[member] = self.siblings[owner]
-            member.scope = (*owner.scope, *owner.qualifiers)
-        self.separable += members
-        self.waiting += members
+    def _class_code(self, owner: Declaration) -> str:
+        functions = parser.member_functions(self._table.code, owner)
+        members = [function for function in functions if function.kind is Kind.MEMBER]
+        siblings = frozenset(member.names[0] for member in members if member.parent is owner)
+        self._siblings.update(dict.fromkeys([owner, *members], siblings))
+        self.candidates += members
+        self._waiting += members
         parts, position = [], owner.start
-        for each in functions:
-            if each.kind is Kind.MEMBER or self._empties(each, in_class=True):
-                parts.append(
-                    self.code[
-                        position : each.start if each.kind is Kind.MEMBER else each.body_start
-                    ]
-                )
-                position = each.end
-        return " ".join([*parts, self.code[position : owner.end]])
+        for function in functions:
+            if function.kind is Kind.MEMBER or self._empties(function):
+                cut = function.start if function.kind is Kind.MEMBER else function.body_start
+                parts.append(self._code[position:cut])
+                position = function.end
+        return " ".join([*parts, self._code[position : owner.end]])
 
-    def _empties(self, function: Declaration, *, in_class: bool) -> bool:
-        if self.host_bodies is None or not self.host_bodies.can_empty(function, in_class=in_class):
+    def _empties(self, function: Declaration) -> bool:
+        if self._host_bodies is None or not self._host_bodies.can_empty(function):
             return False
         self.emptied.append(function)
         return True
 
+    def _keep_what_needs_no_name(self) -> None:
+        self._share_bare_names()
+        self._waiting = [found for found in self._waiting if found not in self.kept]
+        for declaration in self._waiting:
+            if self._is_found_implicitly(declaration):
+                self._keep(declaration)
+        for name in self._calls & self._table.by_name.keys():
+            for entity in self._table.by_name[name].values():
+                for function in entity.declarations if not entity.is_kept else ():
+                    is_using_declaration = function.aliased.endswith(f"::{name}")
+                    is_callable = function.kind is Kind.FUNCTION or is_using_declaration
+                    if is_callable and function not in self.kept:
+                        is_associated = self._table.home_of(function) in self._associated
+                        if is_associated and self._may_be_viable(function):
+                            self._keep(function)
+
     def _is_found_implicitly(self, declaration: Declaration) -> bool:
-        """Whether the compiler may reach this although no kept text names it in its scope."""
+        """Whether the compiler may reach this although no kept code names it in its scope."""
+        if declaration.kind is Kind.FUNCTION:  # a later overload, or a prototype's definition
+            return self._may_be_viable(declaration)
         if declaration.kind is Kind.OPERATOR:
-            # One with no name is a static_assert.
-            return self._has_its_types(declaration, or_converts=bool(declaration.names))
+            is_associated = self._table.home_of(declaration) in self._associated
+            is_visible = is_associated or declaration.scope[-1] in self._searched
+            return is_visible and self._may_be_viable(declaration)
         if declaration.kind is Kind.MEMBER:
             name = declaration.names[0]
             is_special = name == "operator" or name.lstrip("~") in declaration.qualifiers
-            if not is_special and name not in self.members:
+            is_bare = name in self._bare[_outermost_class(declaration)]
+            if not (is_special or is_bare or name in self._members):
                 return False
-            if not declaration.qualifiers:
+            if declaration.parent:
                 return True
-        return self._has_its_owner(declaration) and self._has_its_types(declaration)
-
-    def _may_be_chosen(self, function: Declaration) -> bool:
-        name = function.names[0]
-        named_up_to = self.index.entities_of(function)[0].kept_up_to
-        if function.start < named_up_to:
-            if name in self.braced_calls or self._has_its_types(function, or_converts=True):
-                return True
-        # A later definition of a kept prototype has its types: the prototype named them.
-        elif (named_up_to or _is_foreign(function)) and self._has_its_types(function):
-            return True
-        if not self.index.is_associated(function.scope, self.namespaces_with_types):
+        owners = self._table.owners_of(declaration)
+        if owners and not any(owner.is_kept for owner in owners):
             return False
-        is_called = name in self.user_calls or name in self.template_calls
-        if name in self.library_calls and not is_called:
-            is_called = self.index.takes_type_of_its_namespace(function)
-        return is_called and (
-            name in self.braced_calls or self._has_its_types(function, or_converts=True)
-        )
+        arguments = self._table.classes_in_arguments(declaration)
+        return all(any(entity.is_kept for entity in choices) for choices in arguments)
 
-    def _has_its_owner(self, declaration: Declaration) -> bool:
-        """Whether the template that it specialises, or the class that it belongs to, is kept."""
-        owners = self.index.owners_of(declaration)
-        if declaration.qualifiers:
-            return not owners or any(map(self._is_complete, owners))
-        return not owners or any(owner.kept_up_to for owner in owners)
-
-    def _has_its_types(self, declaration: Declaration, *, or_converts: bool = False) -> bool:
+    def _may_be_viable(self, function: Declaration) -> bool:
+        """False if it takes a class that is gone, and that no argument could be converted to."""
+        if self._anything_converts or not self._braced_calls.isdisjoint(function.names):
+            return True
         return all(
-            any(map(self._is_complete, choices))
-            or (or_converts and any(map(self.index.is_conversion_target, choices)))
-            for choices in self.index.types_required_by(declaration)
+            any(entity.is_kept for entity in choices)
+            or (not is_deduced and any(map(self._table.has_converting_constructor, choices)))
+            for choices, is_deduced in self._table.parameter_classes(function)
         )
-
-    def _is_complete(self, entity: Entity) -> bool:
-        definitions = [each for each in entity.declarations if each.is_definition]
-        return not self.kept.isdisjoint(definitions) if definitions else entity.kept_up_to > 0

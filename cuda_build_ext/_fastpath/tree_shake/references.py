@@ -1,115 +1,108 @@
-"""The names that a piece of masked text may look up. Always too many, never too few."""
+"""The names that a piece of masked code may look up. Always too many, never too few."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container
+from functools import cached_property
 
-from .syntax import NAME, PARENS
+from .syntax import NAME, PARENS, without_attributes
 
-Chain = tuple[str, ...]
+Chain = tuple[str, ...]  # `a::b::c` is ("a", "b", "c")
+GLOBAL = "__global_namespace"  # stands first in the chain of `::name`
 
-# These patterns read text that `_tighten` has left with single spaces, and none around `::`.
+# These patterns read code that `_tighten` has left with single spaces, and none around `::`.
+_NAMES = re.compile(rf"\b{NAME}")
 _CHAIN = rf"{NAME}(?:::{NAME})*"
 _CHAINS = re.compile(rf"\b{_CHAIN}")
+# What follows `->` is a member only if it is called: it may also be a trailing return type.
 _MEMBER_ACCESS = re.compile(rf"\.(?<!\.\.) ?{NAME}\b(?!::)|-> ?{NAME}(?= ?\()")
-# A member function is used by a call, or as `X::f` to take its address or inherit it.
-_MEMBER_USE = re.compile(rf"[.>:](?:(?<=\.)|(?<=->)|(?<=::)) ?({NAME}) ?([(<),;}}>:])")
-_ADDRESS_OF_TYPE = re.compile(r"&[\w :<>,]*::type\b")
-_BARE_CALL = re.compile(rf"\b(?<!::)({NAME}) ?([(<] ?\)?)")
-_BARE_VALUE = re.compile(rf"(?:[=(,{{?]|return) ?&? ?({NAME}) ?(?=[,;)}}]|:(?!:))")
+_MEMBER_USE = re.compile(rf"[.>:](?:(?<=\.)|(?<=->)|(?<=[^\w]::)) ?({NAME})")
+_QUALIFIED = re.compile(rf"\b({NAME})::(?=({NAME}))")
+_VIRTUAL = re.compile(r"virtual [^;{]*")
+_BASES = re.compile(
+    rf"\b(?<!enum )(?:struct|class) +{_CHAIN} *(?:<[^;{{]*?> ?)?(?:final ?)?:(?!:)([^;{{]*)"
+)
+_UNQUALIFIED_CALL = re.compile(rf"\b(?<!::)({NAME}) ?(?:<|\((?! ?\)))")
 _BRACED_CALL = re.compile(
-    rf"\b({NAME})(?=(?:<[^();{{}}]*>)? ?\((?:(?:[^();{{}}]|{PARENS})*,)? ?\{{)"
+    rf"\b({NAME})(?=(?: ?<[^;{{}}]{{0,200}}>)? ?\((?:(?:[^();{{}}]|{PARENS})*,)? ?\{{)"
 )
+_BRACED_ASSIGNMENT = re.compile(r"=(?<=[-+*/%&|^<>]=) ?\{")
 _OPENED = re.compile(rf"\bnamespace(?: ?::| )({_CHAIN})(?: ?= ?(?:::)?({_CHAIN}))?")
-_ELABORATED = re.compile(rf"(?:struct|class) ({NAME}) ?[*&>]")
-# No conversion can make an argument for an `X&` or `X*` parameter, and a friend needs no body.
-_PASSED_THROUGH = re.compile(
-    rf"[(,] ?({_CHAIN}) ?(?:&|\*(?= ?\w))(?= ?\w* ?[,)])|friend (?:class|struct) ({_CHAIN})"
-)
+_ELABORATED = re.compile(rf"\b(?:struct|class|union) ({NAME})")
 _DEPENDENT_TEMPLATE = re.compile(r"template (?:(?<=[.>:]template )|(?<=[.>] template ))(?=\w+ ?<)")
-
-_LIBRARY_CALL = re.compile(r"[ (!]([a-z]\w*) ?\(")
-_LIBRARY_ACCESS = re.compile(r"[.>:]([a-z]\w*) ?\(")
-_LIBRARY_VIRTUAL = re.compile(r"virtual\s[^;(]*?(\w+)\s*\(")
-
-CUSTOMIZATION_POINTS = frozenset(
-    "swap iter_swap iter_move begin end rbegin rend get "
-    "make_error_code make_error_condition".split()
+_LEADING_SCOPE = re.compile(r"::(?<![\w>]::)")
+_CONVERSION_TEMPLATE = re.compile(
+    rf"\btemplate ?<[^;{{}}]*?\b(?:class|typename) ({NAME})\b"
+    r"[^;{}]*?\boperator (?:const )?\1\b(?! ?\*)"
 )
-_COROUTINE_PROTOCOL = frozenset(
-    "await_ready await_suspend await_resume await_transform get_return_object initial_suspend "
-    "final_suspend return_value return_void yield_value unhandled_exception".split()
+
+# The language calls these with no name in the source: for a range-for, a structured binding or
+# a coroutine.
+IMPLICIT_CALLS = frozenset(
+    "begin end get await_ready await_suspend await_resume await_transform get_return_object "
+    "initial_suspend final_suspend return_value return_void yield_value unhandled_exception "
+    "get_return_object_on_allocation_failure".split()
 )
 
 
 class References:
+    """The ways in which one piece of code may refer to declarations."""
+
     def __init__(self, code: str) -> None:
-        self._code = code = _tighten(code)
-        self._lookups = lookups = _MEMBER_ACCESS.sub(" ", code)
-        self._calls = set(_BARE_CALL.findall(lookups))
-        pieces = _PASSED_THROUGH.split(lookups)
-        self.chains = _chains(_CHAINS.findall(" ".join(pieces[::3])))
-        # Classes that this text needs declared, but not defined.
-        self.passed_through = _chains(filter(None, pieces[1::3] + pieces[2::3]))
-        # Namespaces that the text opens or nominates with `using namespace`.
-        self.opened: set[str] = set()
-        self.aliases: list[tuple[str, str]] = []
-        for name, target in _OPENED.findall(code) if "namespace" in code else ():
-            if target:
-                self.aliases.append((name, target.rpartition("::")[2]))
-            else:
-                self.opened.update(name.split("::"))
+        self._code = _tighten(code)
+
+    @cached_property
+    def _lookups(self) -> str:
+        return _MEMBER_ACCESS.sub(" ", self._code)
+
+    def chains(self) -> set[Chain]:
+        """Every name, with its qualifiers, that isn't a member access."""
+        spelled = _CHAINS.findall(_LEADING_SCOPE.sub(f" {GLOBAL}::", self._lookups))
+        return {tuple(chain.split("::")) for chain in set(spelled)}
+
+    def names(self) -> set[str]:
+        """Every identifier. Inside a class, any of them may be its own or an inherited member."""
+        return set(_NAMES.findall(self._code))
+
+    def members(self, namespaces: Container[str]) -> set[str]:
+        """The names that follow `.`, `->` or a class's `::`, and those that may be overridden."""
+        qualified = {
+            name for home, name in _QUALIFIED.findall(self._code) if home not in namespaces
+        }
+        virtual = " ".join(_VIRTUAL.findall(self._code))
+        return qualified.union(_MEMBER_USE.findall(self._code), re.findall(r"(\w+) ?\(", virtual))
+
+    def base_clauses(self) -> str:
+        """The lists of base classes, of every class that it defines."""
+        has_class = "struct " in self._code or "class " in self._code
+        return " ".join(_BASES.findall(without_attributes(self._code))) if has_class else ""
 
     def calls(self) -> set[str]:
-        """Unqualified calls with arguments: argument-dependent lookup may resolve them."""
-        return {name for name, opening in self._calls if not opening.endswith(")")}
+        """Unqualified calls with arguments, which argument-dependent lookup may resolve."""
+        return set(_UNQUALIFIED_CALL.findall(self._lookups))
 
-    def braced_calls(self) -> list[str]:
+    def braced_calls(self) -> set[str]:
         """Calls with an argument in braces, which can become any class."""
         has_one = any(opening in self._code for opening in ("({", "( {", ",{", ", {"))
-        return _BRACED_CALL.findall(self._code) if has_one else []
+        called = set(_BRACED_CALL.findall(self._code) if has_one else ())
+        return called | {"operator"} if _BRACED_ASSIGNMENT.search(self._code) else called
 
-    def members(self) -> set[str]:
-        """Names that may be a use of some class's member function."""
-        uses = set(_MEMBER_USE.findall(self._code))
-        # `trait<T>::type` is everywhere, and is not `Tensor::type()`.
-        names = {name for name, after in uses if name != "type" or after in "(<"}
-        if "::type" in self._code and _ADDRESS_OF_TYPE.search(self._code):
-            names.add("type")
-        return names
+    def elaborated(self) -> set[str]:
+        """The names in `struct X`, which needs no earlier declaration of X."""
+        return set(_ELABORATED.findall(self._code))
 
-    def own_members(self) -> set[str]:
-        """Bare names that, inside a class, may be a use of its own or an inherited member."""
-        return {name for name, _ in self._calls}.union(_BARE_VALUE.findall(self._code))
+    def namespaces(self) -> tuple[set[str], list[tuple[str, str]]]:
+        """Those that it opens or nominates with `using namespace`; and its namespace aliases."""
+        found = _OPENED.findall(self._code) if "namespace" in self._code else []
+        opened = {part for name, target in found if not target for part in name.split("::")}
+        return opened, [(name, target.rpartition("::")[2]) for name, target in found if target]
 
-    def elaborated(self) -> list[str]:
-        """`struct X*` needs no earlier declaration of X."""
-        return _ELABORATED.findall(self._code)
-
-    def is_variable(self, name: str) -> bool:
-        """Whether the text declares a variable of this name and calls nothing by it."""
-        if any(called == name for called, _ in self._calls):
-            return False
-        declared = rf"[\w>][&* ]+(?<!return ){name} ?[=,);]"
-        return re.search(declared, self._lookups) is not None
-
-
-def library_calls(code: str) -> set[str]:
-    """What the templates of a library that doesn't know torch may call on torch's types."""
-    return set(_LIBRARY_CALL.findall(code))
-
-
-def library_members(code: str) -> set[str]:
-    """The members that such a library, or the language itself, may call or declare virtual."""
-    used = {*_LIBRARY_ACCESS.findall(code), *_LIBRARY_VIRTUAL.findall(code)}
-    return used | CUSTOMIZATION_POINTS | _COROUTINE_PROTOCOL
+    def converts_to_anything(self) -> bool:
+        """Whether it has a `template <class T> operator T()`."""
+        return "operator " in self._code and _CONVERSION_TEMPLATE.search(self._code) is not None
 
 
 def _tighten(code: str) -> str:
     code = " ".join(code.split()).replace(" ::", "::").replace(":: ", "::")
     return _DEPENDENT_TEMPLATE.sub("", code) if "template " in code else code
-
-
-def _chains(spelled: Iterable[str]) -> set[Chain]:
-    return {tuple(chain.split("::")) for chain in set(spelled)}

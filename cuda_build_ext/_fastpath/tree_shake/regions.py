@@ -1,32 +1,36 @@
-"""Preprocessed text, cut into runs by whose file each came from."""
+"""Cut a preprocessed translation unit into regions, by whose header each line came from."""
 
 from __future__ import annotations
 
 import enum
+import functools
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
+
+from ..._model.cxx_names import TORCH_NAMESPACES
+from ..folders import Folders
 
 
 class UnreadableError(Exception):
-    """The text holds something that the scanner can't account for."""
+    """The translation unit holds something that the parser can't account for."""
 
 
 class Owner(enum.Enum):
-    TORCH = enum.auto()  # may be shortened
-    LIBRARY = enum.auto()  # the compiler's, CUDA's and Python's headers
-    USER = enum.auto()
+    TORCH = enum.auto()  # its declarations may be removed
+    LIBRARY = enum.auto()  # the standard library, libc, CUDA and Python
+    USER = enum.auto()  # everything else
 
 
 @dataclass(frozen=True)
-class Run:
+class Region:
     owner: Owner
     start: int
     end: int
 
 
-_LINE_MARKER = re.compile(r'\n# \d+ "([^"\\\n]*(?:\\.[^"\\\n]*)*)"(?=[ \n])')
+# A file's name, and 1 where that file is entered or 2 where it is returned to.
+_LINE_MARKER = re.compile(r'\n# \d+ "([^"\\\n]*(?:\\.[^"\\\n]*)*)"( [12])?(?=[ \n])')
 # Each branch starts with a fixed character, which lets the engine skip ahead quickly.
 _NOT_CODE = re.compile(
     r"""\n\#[^\n]*
@@ -36,45 +40,49 @@ _NOT_CODE = re.compile(
     """,
     re.VERBOSE,
 )
-_NAMES_TORCH = tuple(f"{name}::" for name in ("c10", "torch", "pybind11", "caffe2"))
-_NAMES_AT = re.compile(r"at::(?<!\wat::)|namespace\s+(?:at|c10|torch|pybind11)\b")
+_NAMES_TORCH = [
+    re.compile(rf"{name}(?<!\w{name})(?:\s*::|(?<=namespace {name})\b)")
+    for name in TORCH_NAMESPACES
+]
 
 
-def mask(text: str) -> str:
-    """The same text at the same offsets, with literals and directives blanked."""
-    return _NOT_CODE.sub(lambda found: " " * (found.end() - found.start()), "\n" + text)[1:]
+def mask(unit: str) -> str:
+    """The same translation unit at the same offsets, with literals and directives blanked."""
+    return _NOT_CODE.sub(lambda found: " " * (found.end() - found.start()), "\n" + unit)[1:]
 
 
-def runs(text: str, code: str, torch_root: str, library_roots: Sequence[str]) -> list[Run]:
-    """Split at the line markers where the owner changes. `code` is `mask(text)`."""
-    torch_prefix = os.path.join(os.path.abspath(torch_root), "")
-    library_prefixes = tuple(os.path.join(os.path.abspath(root), "") for root in library_roots)
-    owners: dict[str, Owner] = {}
+def split(unit: str, folders: Folders) -> list[Region]:
+    """Cut at the line markers where the owner changes."""
 
-    def owner_of(spelled: str) -> Owner:
-        path = os.path.abspath(_unescape(spelled))
-        if path.startswith(torch_prefix):
+    @functools.cache
+    def owner_of(spelled: str, includer: Owner) -> Owner:
+        path = _unescape(spelled)
+        if folders.is_torchs(path):
             return Owner.TORCH
-        return Owner.LIBRARY if path.startswith(library_prefixes) else Owner.USER
+        is_library = folders.is_a_librarys(path, from_library=includer is Owner.LIBRARY)
+        return Owner.LIBRARY if is_library else Owner.USER
 
-    found: list[Run] = []
-    current, start = Owner.USER, 0
-    for marker in _LINE_MARKER.finditer(text):
-        owner = owners.get(marker[1]) or owners.setdefault(marker[1], owner_of(marker[1]))
-        if owner is not current:
-            found.append(_run(current, start, marker.start(), code))
-            current, start = owner, marker.start()
-    found.append(_run(current, start, len(text), code))
-    return found
+    regions = []
+    stack, start = [Owner.USER], 0
+    # Other markers only give a line its number. One from a `#line` may name any file at all.
+    for marker in _LINE_MARKER.finditer(unit):
+        before = stack[-1]
+        if marker[2] == " 1":
+            stack.append(owner_of(marker[1], before))
+        elif marker[2] and len(stack) > 1:
+            stack.pop()
+        if stack[-1] is not before:
+            regions.append(Region(before, start, marker.start()))
+            start = marker.start()
+    return [*regions, Region(stack[-1], start, len(unit))]
 
 
-def _run(owner: Owner, start: int, end: int, code: str) -> Run:
-    if owner is Owner.LIBRARY:
-        piece = code[start:end]
-        # A library that is installed system-wide and built on torch counts as the user's.
-        if any(name in piece for name in _NAMES_TORCH) or _NAMES_AT.search(piece):
-            owner = Owner.USER
-    return Run(owner, start, end)
+def owner_by_contents(region: Region, code: str) -> Owner:
+    """A header that lies among a library's, and is built on torch, counts as the user's."""
+    if region.owner is Owner.LIBRARY:
+        if any(pattern.search(code, region.start, region.end) for pattern in _NAMES_TORCH):
+            return Owner.USER
+    return region.owner
 
 
 def _unescape(spelled: str) -> str:

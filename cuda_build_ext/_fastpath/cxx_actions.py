@@ -1,0 +1,92 @@
+"""The work of the fast steps for a C++ source. These functions run in workers."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from .._steps.diagnostics import has_error
+from .._steps.runner import CommandRunner, StepFailedError
+from . import actions, launcher_actions, safety_checks
+from .context import SHAKEN, FastContext
+
+_UNEXPANDED = ("-x", "c++", "-fpreprocessed", "-fdirectives-only")
+
+
+def preprocess(context: FastContext, runner: CommandRunner) -> bool:
+    """Write the translation unit, tree-shaken if it can be. Says if it shrank."""
+    *compiler, _, source = context.argv
+    argv = (*compiler, "-E", source, "-o", context.path(SHAKEN))
+    return actions.preprocess(context, runner, argv, "host")
+
+
+def compile_here(context: FastContext, runner: CommandRunner) -> None:
+    """Compile the source as it was written, wherever that gives the tree-shaken tokens."""
+    *compiler, _, source = context.argv
+    argv = [*compiler, *actions.LITTLE_COLLECTING, "-o", context.object, "-c"]
+    if not preprocess(context, runner):
+        runner.result.output = ""  # the preprocessor's warnings are about to be repeated
+        runner.run([*argv, source])
+    elif (original := _write_original(context, runner)) and _is_same(context, runner, original):
+        runner.run([*argv, *_UNEXPANDED, original])
+    else:  # as when both torch and the source count with __COUNTER__
+        with _restating_diagnostics(context, runner):
+            runner.run([*argv, context.path(SHAKEN)])
+    safety_checks.require_complete(context, runner)
+
+
+def compile_by_launcher(context: FastContext, runner: CommandRunner) -> None:
+    with _restating_diagnostics(context, runner):
+        launcher_actions.compile_host(context, runner, context.argv[:-2])
+
+
+@contextlib.contextmanager
+def _restating_diagnostics(context: FastContext, runner: CommandRunner) -> Iterator[None]:
+    """Replace what GCC says of the preprocessed text by what it says of the source as written."""
+    result, start = runner.result, len(runner.result.output)
+    try:
+        yield
+    finally:
+        said = result.output[start:]
+        if (": warning: " in said or has_error(said)) and not result.launcher_failed:
+            if original := _write_original(context, runner):
+                argv = [*context.argv[:-2], "-S", "-o", os.devnull, *_UNEXPANDED, original]
+                status, _, restated = _run_aside(runner, argv)
+                if (status == 0) == (result.status == 0):
+                    result.output = result.output[:start] + restated
+
+
+def _write_original(context: FastContext, runner: CommandRunner) -> str | None:
+    """Write the unit with the source's own text in it, and return its path."""
+    from .tree_shake.original_text import with_original_text
+
+    *compiler, _, source = context.argv
+    path = Path(context.path("original.ii"))
+    if not path.exists():
+        status, unexpanded, _ = _run_aside(runner, [*compiler, "-E", "-fdirectives-only", source])
+        if status:  # GCC refuses some uses of __COUNTER__ in this mode
+            return None
+        shaken = context.with_real_paths(_shaken_unit(context))
+        path.write_bytes(with_original_text(shaken, unexpanded, context.headers).encode("latin-1"))
+    return str(path)
+
+
+def _is_same(context: FastContext, runner: CommandRunner, original: str) -> bool:
+    from .tree_shake.original_text import has_same_tokens
+
+    status, expanded, _ = _run_aside(runner, [*context.argv[:-2], "-E", *_UNEXPANDED, original])
+    return status == 0 and has_same_tokens(expanded, _shaken_unit(context))
+
+
+def _shaken_unit(context: FastContext) -> str:
+    return Path(context.path(SHAKEN)).read_bytes().decode("latin-1")
+
+
+def _run_aside(runner: CommandRunner, argv: list[str]) -> tuple[int, str, str]:
+    """Run a command that has no say in the step's result. Returns its status, stdout and stderr."""
+    aside, printed = CommandRunner(runner.root, runner.variables, runner.threads), b""
+    with contextlib.suppress(StepFailedError):
+        printed = aside.run(argv, capture=True)
+    return aside.result.status, printed.decode("latin-1"), aside.result.output

@@ -1,0 +1,4 @@
+#include <c10/util/WaitCounterDynamicBackend.h>
+extern "C" int function_pointers() {
+  return sizeof(c10::monitor::detail::WaitCounterDynamicBackend) == 4 * sizeof(void*);
+}

@@ -1,0 +1,33 @@
+"""Builds against a miniature torch, whose headers take no time to compile."""
+
+from dataclasses import replace
+
+import fakes
+
+from cuda_build_ext import _pipeline as pipeline
+from cuda_build_ext._context import current_context
+from cuda_build_ext._model.spec import BuildRequest, ExtensionSpec
+
+
+class Mini:
+    """`header` is its one header. `facts` replace those of the installed torch."""
+
+    def __init__(self, project, header, **facts):
+        self.project, self._facts = project, facts
+        project.write("framework/mini.h", f"namespace c10 {{ struct Unused {{}}; }}\n{header}\n")
+
+    def build(self, source, name="a.cu", flags=(), **settings):
+        """Builds ext.so from a source that starts on its second line, and returns what was said."""
+        self.project.write(name, f"#include <mini.h>\n{source}")
+        headers = str(self.project.root / "framework")
+        context = current_context(settings)
+        self.transcript = fakes.Transcript()
+        facts = {"include_dirs": (headers,), "shortenable_headers": headers, **self._facts}
+        context = replace(
+            context, reporter=self.transcript, framework=replace(context.framework, **facts)
+        )
+        binary = ExtensionSpec(
+            "ext", "ext.so", (name,), base_flags=("-fPIC", *flags), nvcc_flags=("-arch=sm_80",)
+        )
+        pipeline.build(BuildRequest(str(self.project.root), (binary,)), context)
+        return self.transcript.text
