@@ -123,18 +123,29 @@ def conda_create(prefix, *packages):
     return prefix
 
 
-def install_toolkit(release, tmp_path_factory):
-    """Installs once for all of xdist's workers, into TEST_TOOLKITS if that names a folder."""
+def kept_folder(name, tmp_path_factory, fill):
+    """A folder that `fill` makes once for all of xdist's workers, in TEST_TOOLKITS if that is set."""
     base = tmp_path_factory.getbasetemp()
     base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-    folder = Path(os.environ.get("TEST_TOOLKITS") or base, f"cuda-{release}")
+    folder = Path(os.environ.get("TEST_TOOLKITS") or base, name)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    is_conda = release.startswith("12.")
     with open(f"{folder}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if is_conda and not folder.exists():
+        if not folder.exists():
+            fill(folder)
+    return folder
+
+
+def install_toolkit(release, tmp_path_factory):
+    """The root of a CUDA toolkit, from conda-forge for CUDA 12 and else from PyPI."""
+    is_conda = release.startswith("12.")
+
+    def install(folder):
+        if is_conda:
             conda_create(folder, f"cuda-nvcc={release}", f"cuda-version={release}")
-        elif not folder.exists():
+        else:
             wheels = f"cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]=={release}.*"
             run([sys.executable, "-m", "pip", "install", "--target", folder, wheels])
+
+    folder = kept_folder(f"cuda-{release}", tmp_path_factory, install)
     return folder if is_conda else folder / "nvidia/cu13"

@@ -1,0 +1,118 @@
+"""Tree shaking against g++, on torch's real headers and generated programs."""
+
+import re
+import sys
+import zipfile
+from pathlib import Path
+
+import programs
+import pytest
+from differential import Differential
+from installers import kept_folder
+from projects import run
+
+from cuda_build_ext._fastpath import tree_shake
+from cuda_build_ext._fastpath.eligibility import CHECKED_TORCH_RELEASES
+from cuda_build_ext._fastpath.folders import Folders
+from cuda_build_ext._fastpath.tree_shake import declaration, reachability, references
+from cuda_build_ext._model.release import Release
+from cuda_build_ext._probe.torch_install import torch_folder
+
+IN_DEPTH = (Release(2, 11), Release(2, 14))  # 300 programs each, where the others get 48
+BATCH = 25
+BATCHES = [
+    pytest.param(release, headers, range(first, first + size), id=f"{release}-{headers}-{first}")
+    for release in sorted(CHECKED_TORCH_RELEASES, key=lambda release: release not in IN_DEPTH)
+    for size, rounds in [(BATCH, 3) if release in IN_DEPTH else (12, 1)]
+    for number, headers in enumerate(list(programs.HEADERS)[::-1] * rounds)
+    for first in [number * BATCH + BATCH - size]
+]
+
+
+def installed(headers, folder):
+    return Differential(torch_folder() / "include", 20, headers, folder)
+
+
+def fetch_headers(release, folder):
+    download = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
+    platforms = [f"--platform={tag}_x86_64" for tag in ("manylinux_2_28", "manylinux1")]
+    run([*download, *platforms, "--python-version=3.12", "--dest", folder, f"torch=={release}.*"])
+    (wheel,) = Path(folder).glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(
+            folder, (n for n in archive.namelist() if n.startswith("torch/include/"))
+        )
+    wheel.unlink()
+
+
+def compare(differential, seeds):
+    chosen = [differential.generator.program(seed) for seed in seeds]
+    assert differential.programs_differ(chosen) == []
+    assert differential.classes_differ(chosen[0]) == []
+    counts = (len(chosen), differential.unshaken, differential.lines, differential.classes)
+    print("{} programs, {} of them not tree-shaken, {} lines, {} classes".format(*counts))
+    assert differential.unshaken <= 1
+    assert differential.lines > 3 * len(chosen)
+    assert differential.classes > 50
+
+
+def test_a_few_programs_on_the_installed_torch(tmp_path):
+    compare(installed("tensor", tmp_path), range(4))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("release", "headers", "seeds"), BATCHES)
+def test_each_checked_release(release, headers, seeds, tmp_path, tmp_path_factory):
+    folder = kept_folder(
+        f"torch-{release}", tmp_path_factory, lambda to: fetch_headers(release, to)
+    )
+    standard = 20 if release >= Release(2, 12) else 17
+    compare(Differential(folder / "torch/include", standard, headers, tmp_path), seeds)
+
+
+def programs_with(differential, pattern, count=1):
+    generated = map(differential.generator.program, range(2000))
+    return [p for p in generated if re.search(pattern, "\n".join(p.lines))][:count]
+
+
+@pytest.mark.slow
+class TestAKnownFaultIsFound:
+    def test_a_data_member_taken_for_a_function(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(declaration, "_is_function", lambda *_, **__: True)
+        differential = installed("tensor", tmp_path)
+        (program,) = programs_with(differential, "WaitCounterDynamicBackend")
+        differential.programs_differ([program])
+        found = differential.classes_differ(program)
+        assert "the layout of c10::monitor::detail::WaitCounterDynamicBackend" in found
+
+    def test_a_class_left_incomplete(self, tmp_path, monkeypatch):
+        keep = reachability.Search._keep
+
+        def all_but_one(search, found):
+            is_part = "Quantizer" in (*found.names, *found.qualifiers)
+            if not (is_part and found.is_definition):
+                keep(search, found)
+
+        monkeypatch.setattr(reachability.Search, "_keep", all_but_one)
+        differential = installed("tensor", tmp_path)
+        (program,) = programs_with(differential, "at::Tensor")
+        differential.programs_differ([program])
+        assert "at::Quantizer" in differential.classes_differ(program)
+
+    def test_a_type_id_from_another_spelling(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(tree_shake, "_REFUSED", {})
+        differential = installed("aten", tmp_path)
+        found = differential.programs_differ(programs_with(differential, "get_type_index", 2))
+        assert any("get_type_index" in line for line in found)
+
+    def test_a_generic_library_taken_for_a_known_one(self, tmp_path, monkeypatch):
+        is_a_librarys = Folders.is_a_librarys
+        monkeypatch.setattr(
+            Folders, "is_a_librarys", lambda self, path, **_: is_a_librarys(self, path)
+        )
+        monkeypatch.setattr(references, "_QUALIFIED", re.compile(r"\b(?!T::)(\w+)::(?=(\w+))"))
+        differential = installed("tensor", tmp_path)
+        chosen = programs_with(differential, r"has\d<at::Tensor>", 3)
+        assert any(
+            re.search(r": _ZN\d+program", line) for line in differential.programs_differ(chosen)
+        )
