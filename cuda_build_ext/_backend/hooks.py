@@ -18,7 +18,7 @@ from .._model.release import Release
 from .._model.toolchain import Toolkit
 from .._select.toolkit import compiler_wheels
 from .._steps.scratch import temporary_folder
-from . import commands, prebuilt
+from . import commands, prebuilt, wheel_inputs
 from .find_torch import destination_torch
 from .manylinux import REPAIR_TOOLS, repair
 from .metadata import uses_cuda
@@ -115,7 +115,9 @@ def _requirements(config_settings: Config, *, is_editable: bool) -> list[str]:
             and not os.path.exists("setup.py")
         ):
             missing = []
-        if missing and project.distribution and not is_editable and prebuilt.find(project):
+        # This hook isn't shown the build options, which may rule a prebuilt wheel out.
+        may_take = not is_editable and "--build-option" not in (config_settings or {})
+        if missing and project.distribution and may_take and prebuilt.find(project):
             missing = []
         tools = REPAIR_TOOLS if context.settings.manylinux and not is_editable else ()
         return [*requirements, *missing, *tools]
@@ -184,6 +186,8 @@ def _before_commands(project: Project) -> contextlib.AbstractContextManager[obje
     def run_commands(distribution: Distribution) -> Distribution:
         project.attach(distribution)
         commands.install(project)
+        if project.purpose is Purpose.WHEEL and project.extensions:
+            project.inputs = wheel_inputs.read(distribution, project.context)
         if project.purpose is Purpose.WHEEL and (wheel := prebuilt.find(project)):
             folder = distribution.get_option_dict("bdist_wheel")["dist_dir"][1]
             shutil.copyfile(wheel, os.path.join(folder, wheel.name))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import http.client
 import re
 import time
@@ -23,7 +22,9 @@ from .._model.spec import uses_cuda
 from .._model.toolchain import Framework
 from .._select.targets import names_targets
 from .._setuptools import import_check
+from .._setuptools.outputs import file_digest
 from .._setuptools.sdist_files import all_flags
+from . import wheel_inputs
 from .project import Project
 
 INDEX = "SHA256SUMS"
@@ -41,12 +42,16 @@ def find(project: Project) -> Path | None:
     if pattern is None or pattern == "off" or torch is None or not project.extensions:
         return None
     place = _fill_in(pattern, project, torch)
+    inputs = project.inputs or wheel_inputs.read(project.distribution, context)
+    if inputs.untracked:
+        context.reporter.info(f"compiling, as no prebuilt wheel can be checked: {inputs.untracked}")
+        return None
     reasons = []
     try:
         for digest, name in _candidates(place, project):
             try:
                 wheel = _download(place, name, project, WHEEL_LIMIT)
-                _check(wheel, digest, project, torch)
+                _check(wheel, digest, inputs.digest, project, torch)
             except BuildError as error:
                 reasons.append(f"{name}: {error.summary}")
             else:
@@ -113,19 +118,17 @@ def _download(place: str, name: str, project: Project, limit: int) -> Path:
     return path
 
 
-def _check(wheel: Path, digest: str, project: Project, torch: Framework) -> None:
+def _check(wheel: Path, digest: str, sources: str, project: Project, torch: Framework) -> None:
     """Raise `BuildError` unless this wheel can take the place of a build here."""
-    actual = hashlib.sha256()
-    with wheel.open("rb") as file:
-        while block := file.read(1 << 20):
-            actual.update(block)
-    if actual.hexdigest() != digest:
+    if file_digest(wheel) != digest:
         raise BuildError(f"its hash is not the one in {INDEX}")
     record = _record_in(wheel)
     if why := import_check.mismatch(record, torch):
         raise BuildError(why)
-    if record.sources != project.sources_digest():
+    if record.sources != sources:
         raise BuildError("it was built from other sources or options")
+    if project.context.settings.manylinux and "manylinux" not in wheel.name:
+        raise BuildError("it has no manylinux tag")
     for extension in project.extensions:
         if extension.name not in record.targets:
             raise BuildError(f"it lacks {extension.name}")

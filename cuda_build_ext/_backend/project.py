@@ -6,21 +6,19 @@ import enum
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from setuptools import Extension
 
-from .._cache.store import digest_of
 from .._config.read import declared_extensions
 from .._context import BuildContext
 from .._model.arch import Arch, format_list
 from .._model.build_record import BuildRecord
 from .._model.errors import BuildError
 from .._model.toolchain import Toolkit
-from .._setuptools.sdist_files import all_flags, project_files
 from . import metadata
 from .extensions import make_extension
+from .wheel_inputs import WheelInputs
 
 
 class Purpose(enum.Enum):
@@ -48,6 +46,7 @@ class Project:
     scratch: str
     no_torch: BuildError | None  # why torch wasn't found, to be raised if it is needed
     distribution: Any = None
+    inputs: WheelInputs | None = None  # only for a wheel, from before its build
     has_compiled: bool = False
     record: BuildRecord | None = None
 
@@ -127,22 +126,9 @@ class Project:
             cxx11_abi=torch.has_cxx11_abi,
             stable_abi=str(floor) if floor else None,
             targets={name: format_list(extension.archs) for name, extension in built.items()},
-            sources=self.sources_digest(),
+            sources=self._sources_digest(),
         )
 
-    def sources_digest(self) -> str:
-        """Hash the sources and options, in a way that is the same for a checkout and its sdist."""
-        modules = self.distribution.get_command_obj("build_py")
-        modules.ensure_finalized()
-        paths = {path for extension in self.extensions for path in project_files(extension)}
-        paths.update(modules.get_source_files())
-        options = [
-            [ext.name, all_flags(ext), ext.libraries, ext.extra_link_args, _own_targets(ext)]
-            for ext in self.extensions
-        ]
-        contents = {os.path.normpath(path): digest_of(Path(path).read_bytes()) for path in paths}
-        return digest_of([contents, repr(options).replace(os.getcwd(), "")])
-
-
-def _own_targets(extension: Extension) -> object:
-    return getattr(extension, "archs", None), sorted(getattr(extension, "source_archs", {}).items())
+    def _sources_digest(self) -> str:
+        """The hash of what the wheel was built from. Empty if a file changed during the build."""
+        return self.inputs.digest if self.inputs and self.inputs.are_unchanged() else ""

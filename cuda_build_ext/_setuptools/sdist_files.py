@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from setuptools import Extension
 
-from .._model.gcc_args import parse_gcc_args
+from .._model.gcc_args import Option, Trait, parse_gcc_args, values_with
+from .._model.nvcc_args import host_options, parse_nvcc_args
 from .._plan.flags import macro_flag
 
 _HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".ipp", ".tpp")
@@ -25,13 +26,16 @@ def project_files(extension: Extension) -> list[str]:
     those `#include` by name, whichever `#if` it is under.
     """
     listed = [*extension.sources, *extension.depends, *getattr(extension, "other_sources", ())]
-    in_flags = [flag.value for flag in parse_gcc_args(all_flags(extension)) if flag.name == "-I"]
-    folders = list(_inside([*extension.include_dirs, *filter(None, in_flags)]))
+    options = options_in(all_flags(extension))
+    folders = list(_inside([*extension.include_dirs, *search_folders(options)]))
+    forced = values_with(Trait.FORCED_INCLUDE, options)
+    listed += [os.path.join(home, name) for name in forced for home in ("", *folders)]
+    listed = [path for path in listed if os.path.isfile(path)]
     pending = list(_inside(listed))
     for folder in {os.path.dirname(path) or os.curdir for path in pending}:
         pending += _inside(path for path in Path(folder).glob("*") if path.suffix in _HEADERS)
     for folder in folders:
-        pending += _inside(_headers_under(folder))
+        pending += _inside(headers_under(folder))
     found: set[str] = set()
     while pending:
         path = pending.pop()
@@ -43,6 +47,17 @@ def project_files(extension: Extension) -> list[str]:
     return sorted(found)
 
 
+def options_in(flags: Sequence[str]) -> list[Option]:
+    """Parse flags both as the host compiler's and as nvcc's, since a plain list goes to both."""
+    for_nvcc = parse_nvcc_args(flags)
+    return [*parse_gcc_args(flags), *for_nvcc, *host_options(for_nvcc)]
+
+
+def search_folders(options: Iterable[Option]) -> list[str]:
+    """List the folders that these options search for headers."""
+    return list(dict.fromkeys(filter(None, values_with(Trait.SEARCH_PATH, options))))
+
+
 def _inside(paths: Iterable[str | os.PathLike[str]]) -> Iterator[str]:
     """Yield the paths that are the project's own, relative to the current folder."""
     for path in map(os.path.relpath, paths):
@@ -51,7 +66,7 @@ def _inside(paths: Iterable[str | os.PathLike[str]]) -> Iterator[str]:
             yield path
 
 
-def _headers_under(top: str) -> Iterator[str]:
+def headers_under(top: str, suffixes: tuple[str, ...] = _HEADERS) -> Iterator[str]:
     """Yield the headers in a tree, skipping build folders and virtual environments."""
     for folder, subfolders, names in os.walk(top):
         subfolders[:] = [
@@ -60,7 +75,7 @@ def _headers_under(top: str) -> Iterator[str]:
             if not name.startswith(".") and name not in _NOT_THE_PROJECTS
             if not os.path.exists(os.path.join(folder, name, "pyvenv.cfg"))
         ]
-        yield from (os.path.join(folder, name) for name in names if name.endswith(_HEADERS))
+        yield from (os.path.join(folder, name) for name in names if name.endswith(suffixes))
 
 
 def all_flags(extension: Extension) -> list[str]:

@@ -283,3 +283,14 @@ def test_compile_commands_are_written_even_when_the_compile_fails(demo, tmp_path
 def test_a_mistake_names_its_place(extension, settings, says, demo, tmp_path):
     demo.declare(extension=extension)
     assert re.search(says, demo.hook("build_wheel", str(tmp_path), settings, ok=False))
+
+
+def test_the_folder_of_a_killed_hook_goes_with_the_next_one(demo, tmp_path):
+    temporary = tmp_path / "tmp"
+    temporary.mkdir()
+    demo.write("setup.py", "import os, signal; os.kill(os.getpid(), signal.SIGKILL)")
+    demo.hook("build_wheel", str(tmp_path), ok=False, TMPDIR=temporary)
+    assert list(temporary.iterdir())
+    (demo.root / "setup.py").unlink()
+    demo.hook("prepare_metadata_for_build_wheel", str(tmp_path), TMPDIR=temporary)
+    assert not list(temporary.iterdir())
