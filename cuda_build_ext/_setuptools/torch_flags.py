@@ -52,7 +52,13 @@ def prepared_extension(
         if getattr(original, "archs", None) or getattr(original, "source_archs", None):
             groups["nvcc"] = _with_declared_targets(groups["nvcc"], original, context)
         if names_targets(groups["nvcc"]) or "_get_cuda_arch_flags" not in changed_in_torch:
-            groups["nvcc"] = _with_targets(groups["nvcc"], context, len(extension.sources))
+            given = groups["nvcc"]
+            groups["nvcc"] = _with_targets(given, context, len(extension.sources))
+            if changed_in_torch and not set(given) <= set(groups["nvcc"]):
+                context.reporter.warn(
+                    f"the target flags of {original.name} were replaced, and the project's patch "
+                    "may not find those that it looks for"
+                )
         _add_device_link(groups)
     extension.extra_compile_args = groups
     if changed_in_compiler and not isinstance(original.extra_compile_args, Mapping):

@@ -52,6 +52,18 @@ def test_a_patched_ninja_file_gives_each_source_its_own_target(way, project):
 
 
 @slow
+def test_forced_targets_that_a_patch_may_miss_are_named(project):
+    with_older_source(project)
+    output = run(
+        project.command(),
+        ok=False,
+        cwd=project.root,
+        env=project.environment(CUDA_BUILD_EXT_FORCE_ARCHS="9.0"),
+    )
+    assert "warning: the target flags of ext were replaced" in output
+
+
+@slow
 def test_torchs_builder_obeys_force_and_fails_without_a_traceback(project):
     with_older_source(project).build()
     assert "older.cu" not in project.build()
