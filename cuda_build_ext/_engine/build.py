@@ -55,9 +55,7 @@ def execute(
         with temporary_folder() as scratch, contextlib.ExitStack() as cleanup:
             cache = CacheSession(store, plan, scratch, environment, reporter)
             cleanup.callback(cache.close, settings.cache_size)
-            # Compilers fault in gigabytes page by page, so ask for huge pages where there are any.
-            tuning = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-            workers = Workers(plan.root, tuning | environment.for_compilers() | {"TMPDIR": scratch})
+            workers = Workers(plan.root, _worker_variables(plan, environment, scratch))
             cleanup.callback(workers.close)
             scheduler = Scheduler(workers, budget, reporter)
             cleanup.callback(lambda: scheduler.cancel(scheduler.steps))
@@ -78,6 +76,14 @@ def execute(
         summary.manifests |= more.manifests
         summary.failed |= more.failed
     return summary
+
+
+def _worker_variables(plan: BuildPlan, environment: Environment, scratch: str) -> dict[str, str]:
+    # Compilers fault in gigabytes page by page, so ask for huge pages where there are any.
+    tuning = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    # A launcher has a cache of its own, which a forced build must not answer from either.
+    forced = {"SCCACHE_RECACHE": "1", "CCACHE_RECACHE": "1"} if plan.force else {}
+    return tuning | environment.for_compilers() | forced | {"TMPDIR": scratch}
 
 
 class _Build:

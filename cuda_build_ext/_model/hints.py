@@ -32,7 +32,9 @@ DISK_FULL = Diagnosis(
     "free some space, or export TMPDIR as a folder on another disk",
 )
 _HINTS = {
-    r"No space left on device|Disk quota exceeded": DISK_FULL,
+    r"No space left on device|Disk quota exceeded"
+    # ptxas and fatbinary give no reason.
+    r"|ptxas.*Internal error: writing file|fatbinary.*Could not write file": DISK_FULL,
     rf"undefined symbol: (?:{mangled_prefix(TORCH_NAMESPACES)}|_ZNK?St7__cxx11)": ANOTHER_TORCH,
     r"undefined symbol: _Z": Diagnosis(
         "the project declares it, and none of the extension's sources or libraries defines it",

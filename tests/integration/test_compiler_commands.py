@@ -1,4 +1,6 @@
-"""Compilers behind a wrapper, and linking as setuptools does."""
+"""Compilers behind a wrapper or a launcher, and linking as setuptools does."""
+
+import re
 
 import pytest
 from fakes import script
@@ -24,7 +26,10 @@ def test_the_parts_of_a_command(wrapper, compiler, flags):
     assert parts == (tuple(wrapper.split()), compiler, tuple(flags.split()))
 
 
-@pytest.mark.parametrize("variables", [{"CC": "env gcc"}, {"CXX": "nice -n 5 ccache g++ -m64"}])
+@pytest.mark.parametrize(
+    "variables",
+    [{"CC": "env gcc"}, pytest.param({"CXX": "nice -n 5 ccache g++ -m64"}, marks=pytest.mark.slow)],
+)
 def test_a_wrapper_builds_and_is_cached(variables, project):
     project.write("a.cu", kernel(host=4))
     project.write("b.cpp", function(5, "other"))
@@ -48,6 +53,20 @@ def test_an_assignment_before_the_compiler_with_no_cache(project):
     project.build(CXX=f"'CPATH={header.parent}' g++", CUDA_BUILD_EXT_CACHE=0)
     assert project.value() == 6
     assert not project.cache.exists()
+
+
+@pytest.mark.needs("ccache")
+def test_a_forced_build_compiles_through_a_launcher_too(project, tmp_path):
+    variables = {"CUDA_BUILD_EXT_LAUNCHER": "ccache", "CUDA_BUILD_EXT_CACHE": 0}
+    variables["CCACHE_DIR"] = tmp_path / "ccache"
+
+    def hits_after(*arguments):
+        project.build(*arguments, **variables)
+        statistics = run(["ccache", "--print-stats"], env=project.environment(**variables))
+        return int(re.search(r"preprocessed_cache_hit\s+(\d+)", statistics)[1])
+
+    project.cpp(function(1))
+    assert [hits_after(), hits_after(), hits_after("--force")] == [0, 1, 1]
 
 
 def test_cxxflags_reach_the_link(project):

@@ -152,8 +152,8 @@ def test_orin_runs_amperes_code_from_cuda_13_2(foreign, tmp_path):
     ("codes", "other", "targets", "ptx", "runs"),
     [
         ("sm_80,compute_80", None, ["8.0"], ["8.0"], True),
-        ("compute_80", None, [], ["8.0"], True),
-        ("sm_80", None, ["8.0"], [], False),
+        pytest.param("compute_80", None, [], ["8.0"], True, marks=pytest.mark.slow),
+        pytest.param("sm_80", None, ["8.0"], [], False, marks=pytest.mark.slow),
         ("sm_80,compute_80", "sm_80", ["8.0"], ["8.0"], False),
     ],
 )

@@ -33,6 +33,7 @@ def test_a_standard_error_that_takes_nothing(redirect, prefix, project):
     assert project.value() == 3
 
 
+@pytest.mark.slow
 def test_unicode_paths_and_flags_in_an_ascii_locale(project, either_way):
     project.write("\xe9/h.h", "#define SIZE sizeof(TEXT)\n")
     project.write("\xfc.cu", "#include <h.h>\n" + kernel(host="SIZE"))
@@ -75,7 +76,7 @@ def test_a_temporary_folder_that_cannot_be_used_hides_no_toolkit(project, tmp_pa
 
 
 @pytest.mark.needs("unshare")
-@pytest.mark.parametrize("size", ["16k", "1m"])
+@pytest.mark.parametrize("size", ["16k", pytest.param("1m", marks=pytest.mark.slow)])
 def test_a_full_temporary_folder_is_named(size, project, tmp_path, either_way):
     (small := tmp_path / "small").mkdir()
     mount = f'mount -t tmpfs -o size={size} tmpfs "$TMPDIR" && exec "$@"'

@@ -13,7 +13,7 @@ def at_17(project, name, source):
     return project.setup(f"CUDAExtension('ext', [{name!r}], extra_compile_args=['-std=c++17'])")
 
 
-@pytest.mark.parametrize("name", ["a.cu", "a.cpp"])
+@pytest.mark.parametrize("name", [pytest.param("a.cu", marks=pytest.mark.slow), "a.cpp"])
 def test_it_builds_at_the_projects_own_and_is_cached(name, project):
     at_17(project, name, LERP + function("lerp(2, 6, 0.5f) + __cplusplus"))
     assert f"{name} compiles only at the project's own -std" in project.build()

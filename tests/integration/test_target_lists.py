@@ -52,6 +52,7 @@ def test_an_overwritten_list_is_named_and_the_fix_works(project):
     assert targets_in(project.library()) == {"sm_90"}
 
 
+@pytest.mark.slow
 def test_an_overwritten_list_under_strict(project):
     overwriting(project, "8.0").build(TORCH_CUDA_ARCH_LIST="8.6", CUDA_BUILD_EXT_STRICT=1)
     output = project.build(ok=False, TORCH_CUDA_ARCH_LIST="9.0", CUDA_BUILD_EXT_STRICT=1)
