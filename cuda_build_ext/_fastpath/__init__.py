@@ -1,1 +1,1 @@
-"""The fast compile path. The rest of the package uses it only through `route`."""
+"""The fast compile path. docs/fast-path.md describes it."""
