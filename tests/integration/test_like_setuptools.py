@@ -58,3 +58,11 @@ def test_a_compiler_behind_a_wrapper(wrapper, project):
     project.write("a.c", "int value(void) { return N; }\n")
     project.setup("Extension('ext', ['a.c'])").build(CC=f"{wrapper} gcc -DN=4")
     assert value_without_torch(project) == 4
+
+
+@pytest.mark.parametrize("command", [["build_ext", "--inplace"], ["build"]])
+def test_force_compiles_what_the_cache_has(command, project):
+    project.cpp(function(1)).build()
+    argv = [sys.executable, "setup.py", *command]
+    for option, says in ([], "0 compiled, 1 from"), (["--force"], "1 compiled, 0 from"):
+        assert says in run([*argv, *option], cwd=project.root, env=project.environment())

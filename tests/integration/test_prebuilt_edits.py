@@ -5,8 +5,9 @@ import json
 import shutil
 import sys
 
+import fakes
 import pytest
-from installers import Demo, read
+from installers import Demo, hide_system_toolkits, read
 from projects import kernel, run
 
 PYPROJECT = """\
@@ -146,6 +147,16 @@ def test_a_command_of_the_projects_own_may_read_anything(demo, attempt):
         "setuptools.setup(cmdclass={'build_py': Mine})",
     )
     assert "the project has its own build_py command" in attempt()
+
+
+def test_nvcc_is_requested_only_if_the_build_will_compile(demo, published, tmp_path):
+    version = json.loads(read(*published.glob("wheels/*.whl"), "cuda-build-ext.json"))["torch"]
+    site = fakes.fake_torch(tmp_path / "site-packages", version.partition("+")[0], cuda="13.99")
+    variables = {"PYTHONPATH": site, **hide_system_toolkits(tmp_path / "hidden")}
+    settings = {"prebuilt": str(published / "wheels"), "strict": "1"}
+    assert demo.hook("get_requires_for_build_wheel", settings, **variables).endswith("[]\n")
+    demo.write("demo/tuning.json", "2")
+    assert "cuda-toolkit[" in demo.hook("get_requires_for_build_wheel", settings, **variables)
 
 
 def test_a_missing_package_is_setuptools_error_to_report(demo, attempt):
