@@ -1,4 +1,4 @@
-"""What should go to sccache: plain nvcc, or the fast path's shortened steps?
+"""What should go to sccache: plain nvcc, or the fast path's steps?
 
 Each is built by one user, and then by another who has their own folder, torch and local cache.
 """
@@ -38,7 +38,7 @@ def build_as(user: Path, shared: dict[str, str]) -> str:
 
 def main() -> None:
     print("| Sent to sccache | First user | Second user |\n|---|---|---|")
-    for way, is_fast in (("Shortened steps", "1"), ("Plain nvcc", "0")):
+    for way, is_fast in (("Fast steps", "1"), ("Plain nvcc", "0")):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             port = str(free.getsockname()[1])

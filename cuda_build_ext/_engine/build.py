@@ -15,6 +15,7 @@ from .._cache.store import Store
 from .._config.environment import Environment
 from .._config.settings import Settings
 from .._console.reporter import Reporter
+from .._fastpath.safety_checks import was_tree_shaken
 from .._model.errors import BuildError
 from .._model.plan import BuildPlan, CompileCommand, ExtensionPlan
 from .._select.jobs import Budget
@@ -250,7 +251,9 @@ class _Build:
             if owner.fallback and result.retry_without_fast_path and not result.was_killed:
                 self._schedule({self._abandon(owner): owner.fallback(result)})
                 return
-            if owner.compile.at_own_standard and not result.was_killed:
+            # A typo in a source that needs torch's standard would cost a whole compile to repeat.
+            is_final = result.was_killed or was_tree_shaken(owner.folder)
+            if owner.compile.at_own_standard and not is_final:
                 self._retry_at_own_standard(owner, owner.compile.at_own_standard, result)
                 return
             doing = f"compiling {owner.compile.source} for {name}"

@@ -22,7 +22,7 @@ def could_gain(command: CompileCommand, plan: BuildPlan) -> bool:
     """Whether it is a CUDA source, or a C++ source that can see torch's headers."""
     if command.toolkit:
         return True
-    headers = plan.framework and plan.framework.shortenable_headers
+    headers = plan.framework and plan.framework.tree_shaken_headers
     searched = values_with(Trait.SEARCH_PATH, command.options)
     folders = (os.path.abspath(os.path.join(plan.root, folder)) for folder in searched)
     is_cxx = command.source.endswith(CXX_SUFFIXES)
@@ -45,7 +45,7 @@ def reason_to_keep_whole(
     command: CompileCommand, framework: Framework | None, *, trusts_any_torch: bool
 ) -> str:
     """Why torch's headers must not be tree-shaken for this source. Empty if they may be."""
-    if framework is None or not framework.shortenable_headers:
+    if framework is None or not framework.tree_shaken_headers:
         return "only torch's own can be tree-shaken"
     if flag := first_with(Trait.WERROR, command.options):
         return f"{flag} makes errors of warnings, which can change"

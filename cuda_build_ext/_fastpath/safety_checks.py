@@ -42,6 +42,11 @@ def note_removed(context: FastContext, pass_name: str, shaken: TreeShakeResult) 
     staged.rename(context.path(f"{pass_name}.names"))
 
 
+def was_tree_shaken(folder: str) -> bool:
+    """Whether the source that is compiled in this folder turned out to include torch's headers."""
+    return any(Path(folder).glob("*.names"))
+
+
 def _noted(context: FastContext, which: str) -> set[str]:
     notes = Path(context.folder).glob("*.names")
     return {name for note in notes for name in json.loads(note.read_text())[which]}

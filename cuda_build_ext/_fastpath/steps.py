@@ -48,7 +48,7 @@ def fast_steps(
 ) -> CompileSteps:
     """The steps for a C++ source. For a CUDA source, the one step that works out the others."""
     framework, toolkit = plan.framework, command.toolkit
-    torch_include = framework.shortenable_headers if framework else ""
+    torch_include = framework.tree_shaken_headers if framework else ""
     context = FastContext(
         source=command.source,
         argv=tuple(compile_argv(command, plan.root, folder)),

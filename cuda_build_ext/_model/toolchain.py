@@ -101,8 +101,8 @@ class Framework:
     takes_any_cuda: bool = False  # an extension can bring a CUDA runtime of its own
     is_rocm: bool = False
     oldest_python: str = ""  # as a value for Py_LIMITED_API
-    # The folder whose headers the fast path may shorten.
-    shortenable_headers: str = ""
+    # The folder whose headers the fast path may tree-shake.
+    tree_shaken_headers: str = ""
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"

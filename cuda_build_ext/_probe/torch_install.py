@@ -83,7 +83,7 @@ def read(folder: Path, environment: Environment, cache_folder: str | None = None
         revision=about.get("git_version", ""),
         is_rocm=bool(about.get("hip")),
         oldest_python=oldest_python[1] if oldest_python else "0x03090000",
-        shortenable_headers=str(folder / "include"),
+        tree_shaken_headers=str(folder / "include"),
     )
 
 

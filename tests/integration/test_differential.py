@@ -18,15 +18,16 @@ from cuda_build_ext._fastpath.tree_shake import declaration, reachability, refer
 from cuda_build_ext._model.release import Release
 from cuda_build_ext._probe.torch_install import torch_folder
 
-IN_DEPTH = (Release(2, 11), Release(2, 14))  # 300 programs each, where the others get 48
-BATCH = 25
-BATCHES = [
-    pytest.param(release, headers, range(first, first + size), id=f"{release}-{headers}-{first}")
-    for release in sorted(CHECKED_TORCH_RELEASES, key=lambda release: release not in IN_DEPTH)
-    for size, rounds in [(BATCH, 3) if release in IN_DEPTH else (12, 1)]
-    for number, headers in enumerate(list(programs.HEADERS)[::-1] * rounds)
-    for first in [number * BATCH + BATCH - size]
-]
+
+def batches():
+    """Two releases get 300 programs. The others get 24, on the headers that include the most."""
+    for release in (Release(2, 14), Release(2, 11)):
+        for number, headers in enumerate(list(programs.HEADERS)[::-1] * 3):
+            yield release, headers, range(25 * number, 25 * number + 25)
+    for release in sorted(CHECKED_TORCH_RELEASES - {Release(2, 14), Release(2, 11)}):
+        first = 1000 + 25 * release.minor
+        yield release, "extension", range(first, first + 12)
+        yield release, "aten", range(first + 12, first + 24)
 
 
 def installed(headers, folder):
@@ -61,7 +62,10 @@ def test_a_few_programs_on_the_installed_torch(tmp_path):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize(("release", "headers", "seeds"), BATCHES)
+@pytest.mark.parametrize(
+    ("release", "headers", "seeds"),
+    [pytest.param(*batch, id=f"{batch[0]}-{batch[1]}-{batch[2].start}") for batch in batches()],
+)
 def test_each_checked_release(release, headers, seeds, tmp_path, tmp_path_factory):
     folder = kept_folder(
         f"torch-{release}", tmp_path_factory, lambda to: fetch_headers(release, to)

@@ -115,8 +115,8 @@ def test_a_passing_cause_is_not_remembered(output, expected):
 def test_a_typo_has_its_line_and_costs_no_second_compile(name, source, project):
     mini = Mini(project, DISPATCH)
     with pytest.raises(BuildError, match=rf"{name}[(:]3\b"):
-        mini.build(source, name)
-    assert "the plain way" not in mini.transcript.text
+        mini.build(source, name, ["-std=c++17"] * ("gone.h" not in source))
+    assert "plain.d" not in mini.transcript.text
 
 
 @pytest.mark.needs("ccache")

@@ -22,7 +22,7 @@ class Mini:
         headers = str(self.project.root / "framework")
         context = current_context(settings)
         self.transcript = fakes.Transcript()
-        facts = {"include_dirs": (headers,), "shortenable_headers": headers, **self._facts}
+        facts = {"include_dirs": (headers,), "tree_shaken_headers": headers, **self._facts}
         context = replace(
             context, reporter=self.transcript, framework=replace(context.framework, **facts)
         )
