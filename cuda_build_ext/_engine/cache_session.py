@@ -74,7 +74,7 @@ class CacheSession:
             return scan.manifests(read)
 
         kept = self._keep(source, source.key, output, observe)
-        reason = self._fallback_reasons.get(source, "it failed" if source.fell_back else None)
+        reason = self._fallback_reasons.get(source)
         if reason and kept and source.key and self._lookup:
             # It outlasts edits to the source, so that each doesn't pay for a failed attempt again.
             others = [m.map_paths(lambda p: None if p == command.source else p) for m in kept]
@@ -103,9 +103,6 @@ class CacheSession:
         if isinstance(found, Miss) or not 0 <= time.time() - int(found.payload) < _FALLBACK_LASTS:
             return None
         return found.output
-
-    def has_fallen_back(self, source: SourceState) -> bool:
-        return self.remembered_fallback(source) is not None
 
     def step_cache(self, source: SourceState) -> tuple[str, str] | None:
         """For steps that cache their own outputs: the folder, and what all their keys share."""
