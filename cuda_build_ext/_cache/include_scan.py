@@ -38,6 +38,7 @@ class IncludeScan:
     def manifests(self, read: Sequence[str]) -> list[Manifest]:
         """Make two manifests: for the installed headers, which sources share, and for the rest."""
         shared, trusted = self._installed_folders()
+        read = self._as_searched(read, trusted)
         contents = self.files.contents([*read, *self.command.depends])
         common = Manifest({path: d for path, d in contents.items() if path.startswith(shared)})
         own = Manifest({path: d for path, d in contents.items() if path not in common.contents})
@@ -60,8 +61,9 @@ class IncludeScan:
         )
         linked = self._names_through_links(read, trusted) if is_computed else ()
         common_scans = {path: scan for path, scan in scans.items() if path not in own_scans}
-        self._record(common, common_scans, folders, (), contents)
-        self._record(own, own_scans, folders, linked, contents)
+        by_digest = {contents[path]: scans[path] for path in read}
+        self._record(common, common_scans, folders, (), by_digest)
+        self._record(own, own_scans, folders, linked, by_digest)
         self._require_settled_probes(own_scans)
         return [common, own]
 
@@ -80,6 +82,18 @@ class IncludeScan:
         trusted = [f for f in vendors if not (f in builtin or os.path.isdir(f"{f}/../conda-meta"))]
         trusted += [f for f in builtin if _COMPILERS_OWN.search(os.path.normpath(f) + "/")]
         return _prefixes([*vendors, *builtin]), _prefixes(trusted)
+
+    def _as_searched(self, read: Sequence[str], trusted: tuple[str, ...]) -> list[str]:
+        """Undo GCC's resolving of the links on the way to a trusted system folder.
+
+        Otherwise a torch that lies behind a link would have each of its headers recorded twice.
+        """
+        searched = [os.path.join(folder, "") for folder in self.search_path]
+        spelled = {os.path.realpath(f) + "/": f for f in searched if f.startswith(trusted)}
+        for real, folder in spelled.items():
+            if real not in searched:
+                read = [folder + p[len(real) :] if p.startswith(real) else p for p in read]
+        return list(dict.fromkeys(read))
 
     def _scan_flags(self) -> Scan:
         """Scan the command line, as the lines of a file in the project's folder."""
@@ -101,14 +115,17 @@ class IncludeScan:
         scans: Mapping[str, Scan],
         folders: Sequence[str],
         more_names: Iterable[str],
-        read: Mapping[str, str],
+        by_digest: Mapping[str, Scan],
     ) -> None:
-        """Record every place where a header that these files name could be."""
+        """Record every place where a header that these files name could be.
+
+        `by_digest` has the scan of every file that the compiler read.
+        """
         # A name that a macro spelled is known only by the path that it led to.
         names = {*more_names}
         for prefix in _prefixes(folders, self.files):
             names.update(p[len(prefix) :] for p in manifest.contents if p.startswith(prefix))
-        digests, seen = set(read.values()), set(map(os.path.normpath, read))
+        seen = set(map(os.path.normpath, scans))
         names.update(name[1:-1] for scan in scans.values() for name in scan.includes | scan.probes)
         for folder in folders:
             self.files.record_search(manifest, folder, names)
@@ -118,11 +135,12 @@ class IncludeScan:
             # links to a system header, and skips a copy of one that has `#pragma once`.
             scans = {}
             for path in manifest.existing_files():
-                if path not in manifest.contents and (digest := self.files.digest(path)) in digests:
+                if (digest := self.files.digest(path)) and digest in by_digest:
                     manifest.contents[path] = digest
+                    del manifest.is_file[path]
                     if (normal := os.path.normpath(path)) not in seen:
                         seen.add(normal)
-                        scans[path] = scan_file(self.files.full(path), digest, False)
+                        scans[path] = by_digest[digest]
         self._refuse_precompiled(manifest)
 
     def _record_beside(self, manifest: Manifest, named: Mapping[str, frozenset[str]]) -> None:

@@ -8,13 +8,17 @@ import re
 import shutil
 import sys
 import tempfile
+from dataclasses import replace
 
 import fakes
 import pytest
 from projects import function, kernel, run
 
+from cuda_build_ext import _pipeline as pipeline
 from cuda_build_ext._cache.changes import Changes
 from cuda_build_ext._cache.store import Store
+from cuda_build_ext._context import current_context
+from cuda_build_ext._model.spec import BuildRequest, ExtensionSpec
 
 NOTHING_COMPILED = "0 compiled"
 VALUE = function("N")
@@ -166,6 +170,21 @@ def test_a_retargeted_link_on_the_way_to_a_system_header(project, tmp_path):
         project.write(f"{name}.cpp", f"{include}\n{VALUE}")
         cases[name] = {"sources": [f"{name}.cpp"], "extra_compile_args": ["-isystem", str(system)]}
     check_all_become_two(project, cases, lambda: point_at(2))
+
+
+def test_a_framework_behind_a_link_is_recorded_once_and_by_that_link(project, tmp_path):
+    link = tmp_path / "a-link-to-the-framework"
+    project.write("a.cpp", "#include <n.h>\n" + VALUE)
+    context = current_context({"cache_dir": str(project.cache), "fast": False})
+    context = replace(context, framework=replace(context.torch, include_dirs=(str(link),)))
+    spec = ExtensionSpec("ext", "ext.so", ("a.cpp",), system_includes=True)
+    for number in (1, 2):
+        project.write(f"../{number}/n.h", f"#define N {number}\n")
+        retarget(link, str(number))
+        summary = pipeline.build(BuildRequest(str(project.root), (spec,)), context)
+        recorded = {path for manifest in summary.manifests["ext"] for path in manifest.contents}
+        assert [path for path in recorded if path.endswith("/n.h")] == [f"{link}/n.h"]
+        assert project.value() == number
 
 
 @pytest.mark.parametrize(
