@@ -55,7 +55,9 @@ def _compare_device(context: FastContext, device: DevicePass, runner: CommandRun
 
 def compare_cxx(context: FastContext, runner: CommandRunner) -> None:
     *compiler, _, source = context.argv
-    _compare_host(context, compiler, context.path(SHAKEN), source, runner)
+    whole = context.path("whole.ii")  # preprocessed apart, as -O0 would change some macros
+    runner.run([*compiler, "-w", "-E", source, "-o", whole])
+    _compare_host(context, compiler, context.path(SHAKEN), whole, runner)
 
 
 def _plain_twin(path: str) -> str:

@@ -164,3 +164,8 @@ def test_a_macro_that_breaks_only_unused_code_is_no_error_except_to_verify(proje
     assert call(project.root / "ext.so") == 3
     with pytest.raises(BuildError, match=r"mini\.h"):
         mini.build(function("DIM"), "a.cpp", verify=True)
+
+
+def test_verify_is_not_misled_by_macros_that_depend_on_optimisation(project):
+    source = "#ifdef __OPTIMIZE__\n#define N 1\n#else\n#define N 0\n#endif\n" + function("N")
+    assert VERIFIED in Mini(project, "").build(source, "a.cpp", ["-O2"], verify=True)
