@@ -63,10 +63,12 @@ def _private_folder(owner: int) -> str:
     import subprocess
     import tempfile
 
+    from .temporary import make_folder
+
     usual = tempfile.gettempdir()
     usable = (path for path in (usual, "/tmp", "/var/tmp", "/dev/shm") if os.access(path, os.W_OK))
     parent = next(filter(allows_running, usable), usual)
-    folder = tempfile.mkdtemp(prefix="cuda-build-ext-", dir=parent)
+    folder = make_folder(parent)
     # No handler runs after SIGKILL or os._exit. So a shell waits in the background for the end of a
     # pipe that this process and its forks keep open.
     waits, _stays_open = os.pipe()

@@ -281,7 +281,7 @@ def test_a_killed_builder_leaves_no_lock_with_its_fork_and_no_folder(script, tmp
     body = 'case "$*" in *"-c a.cpp"*) mkdir started 2>/dev/null && sleep 600;; esac\nexec g++ "$@"'
     script.run(
         """
-        import glob, signal, threading, time
+        import glob, psutil, signal, threading, time
         def wait_until(condition):
             while not condition():
                 time.sleep(0.02)
@@ -303,6 +303,17 @@ def test_a_killed_builder_leaves_no_lock_with_its_fork_and_no_folder(script, tmp
         os.rmdir("started")
         succeeded([fork(lambda: builder(False))])
         succeeded([fork(lambda: (load("m", "a.cpp"), os.kill(os.getpid(), signal.SIGKILL)))])
+        wait_until(nothing_is_left)
+
+        def killed_with_its_helper():  # as when a whole cgroup is killed
+            load("m", "a.cpp")
+            (folder,) = glob.glob(os.environ["TMPDIR"] + "/cuda-build-ext*")
+            for process in psutil.process_iter(["cmdline"]):
+                if folder in (process.info["cmdline"] or ()):
+                    process.kill()
+                    wait_until(lambda: not process.is_running() or process.status() == "zombie")
+        assert succeeded([fork(killed_with_its_helper)]) == [True] and not nothing_is_left()
+        check(6, "a.cpp")
         wait_until(nothing_is_left)
         """,
         CXX=fakes.script(tmp_path / "g++", body),
