@@ -10,6 +10,7 @@ from test_released_formats import (  # noqa: F401
 )
 
 
+@pytest.mark.slow
 def test_no_library_that_the_release_loaded_is_reused(released):  # noqa: F811
     with pytest.raises(AssertionError, match="a build of _C by another release"):
         python(released, "-c", LOAD, PATH="/nowhere")

@@ -71,13 +71,14 @@ def retarget(link, target):
                 "--include-prefix=fi --include-with-prefix=rst",
             ],
         ),
-        (
+        pytest.param(
             "a.cu",
             [
                 "--include-path=missing,first",
                 "-isystem=missing,first",
                 "--compiler-options -iprefix,fi,-iwithprefixbefore,rst",
             ],
+            marks=pytest.mark.slow,
         ),
     ],
     ids=["g++", "nvcc"],

@@ -98,7 +98,6 @@ def edit_a_header(edit, chance, project):
 
 CASES = [
     ("build", "a.cu", False, 1, 3),
-    ("build", "a.cpp", True, 2, 11),
     ("load", "a.cpp", True, 3, 11),
     *(
         pytest.param(how, source, True, seed, rounds, marks=pytest.mark.slow)

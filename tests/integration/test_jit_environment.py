@@ -99,6 +99,7 @@ def test_another_soname_compiler_search_or_release_rebuilds(script, tmp_path):
     assert "1 compiled" in output.partition("mended")[2]
 
 
+@pytest.mark.slow
 def test_another_toolkit_rebuilds(script, tmp_path):
     real = toolkit().root
     for number in (1, 2):
