@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import defaultdict
 
@@ -34,9 +35,11 @@ def differences(ours: str, plain: str) -> list[str]:
 
 
 def _exported(assembly: str) -> set[str]:
-    return set(re.findall(r"^\t\.globa?l\t(\S+)$", assembly, re.MULTILINE))
+    names = set(re.findall(r"^\t\.globa?l\t(\S+)$", assembly, re.MULTILINE))
+    return names - {"__gxx_personality_v0"}  # declared so, but only used
 
 
+@functools.lru_cache(maxsize=2)  # one plain text may be compared with many
 def _symbols(assembly: str) -> dict[str, set[str]]:
     blocks: defaultdict[str, list[str]] = defaultdict(list)
     current = ""
