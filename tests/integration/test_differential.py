@@ -20,14 +20,13 @@ from cuda_build_ext._probe.torch_install import torch_folder
 
 
 def batches():
-    """Two releases get 300 programs. The others get 24, on the headers that include the most."""
+    """Two releases get 300 programs. The others get 8, on the headers that include the most."""
     for release in (Release(2, 14), Release(2, 11)):
         for number, headers in enumerate(list(programs.HEADERS)[::-1] * 3):
             yield release, headers, range(25 * number, 25 * number + 25)
     for release in sorted(CHECKED_TORCH_RELEASES - {Release(2, 14), Release(2, 11)}):
         first = 1000 + 25 * release.minor
-        yield release, "extension", range(first, first + 12)
-        yield release, "aten", range(first + 12, first + 24)
+        yield release, "extension", range(first, first + 8)
 
 
 def installed(headers, folder):

@@ -109,7 +109,8 @@ class Differential:
         """Some random expressions are errors that can't be tested for. Their lines are left out."""
         together = self._write("all.cpp", "".join(f'#include "{self._save(p)}"\n' for p in chosen))
         for _ in range(8):
-            done = self._run("-S", together)
+            # From a source with macros, GCC would keep some needless jumps for a debugger.
+            done = self._run("-S", self._write("all.ii", self._output("-E", together)))
             if done.returncode == 0:
                 return done.stdout
             blamed = set(
