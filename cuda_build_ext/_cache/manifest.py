@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -99,11 +100,19 @@ class Files:
 
     def record_search(self, manifest: Manifest, folder: str, names: Iterable[str]) -> None:
         """Record in the manifest what looking for each of `names` in `folder` gives."""
+        pending = [(folder, names)]  # a path can have more parts than Python has stack frames
+        while pending:
+            pending += self._record_first_parts(manifest, *pending.pop())
+
+    def _record_first_parts(
+        self, manifest: Manifest, folder: str, names: Iterable[str]
+    ) -> list[tuple[str, Iterable[str]]]:
+        """Record what is decided in `folder`, and return the searches left in its subfolders."""
         listing = self.listing(folder)
         deeper: dict[str, list[str]] = {}
         absent = set(manifest.absent.get(folder, ()))
         for name in sorted(names):
-            first, _, rest = name.partition("/")
+            first, _, rest = re.sub(r"^(?:\./+)+(?=.)", "", name).partition("/")
             if name.startswith("/"):
                 manifest.is_file[name] = os.path.isfile(name)
             elif first.lower() not in listing:
@@ -114,5 +123,4 @@ class Files:
                 manifest.is_file[path] = os.path.isfile(self.full(path))
         if absent:
             manifest.absent[folder] = sorted(absent)
-        for first, rests in deeper.items():
-            self.record_search(manifest, os.path.join(folder, first), rests)
+        return [(os.path.join(folder, first), rests) for first, rests in deeper.items()]

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import platform
 import re
 import shutil
 import tempfile
-import zlib
 from collections.abc import Iterator
-from pathlib import Path
 
-import psutil
+from .._cache.temporary import make_folder
 
 _owners: dict[str, int] = {}  # the process that made each folder; a forked child inherits this
 
@@ -23,34 +20,13 @@ def temporary_folder() -> Iterator[str]:
     # Its name passes through nvcc's shell, so it must be plain.
     parent = os.path.realpath(tempfile.gettempdir())
     is_plain = re.fullmatch(r"[\w/.+-]+", parent, re.ASCII)
-    parent = parent if is_plain else "/tmp"
-    _remove_abandoned(parent)
-    folder = tempfile.mkdtemp(prefix=f"{_prefix()}{os.getpid()}-", dir=parent)
+    folder = make_folder(parent if is_plain else "/tmp")
     _owners[folder] = os.getpid()
     try:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         del _owners[folder]
-
-
-def _prefix() -> str:
-    """Names this boot's PID namespace, outside which a process's number means nothing."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
-        return f"cuda-build-ext-{boot}-{os.stat('/proc/self/ns/pid').st_ino}-"
-    except OSError:
-        return f"cuda-build-ext-{zlib.crc32(os.fsencode(platform.node()))}-"
-
-
-def _remove_abandoned(parent: str) -> None:
-    """Remove the folders of builds that were killed while no watchdog ran."""
-    prefix = _prefix()
-    for folder in Path(parent).glob(f"{prefix}[0-9]*-*"):
-        with contextlib.suppress(OSError, ValueError):
-            owner = folder.name.removeprefix(prefix).partition("-")[0]
-            if folder.lstat().st_uid == os.getuid() and not psutil.pid_exists(int(owner)):
-                shutil.rmtree(folder, ignore_errors=True)
 
 
 def live_folders() -> list[str]:

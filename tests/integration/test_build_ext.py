@@ -187,7 +187,8 @@ def test_our_command_lines_differ_from_torchs_only_as_intended(project):
 
     # Ours lists system headers too, adds CCCL and the math headers, and leaves out -g.
     assert differences("b.cpp") == ({"-MMD", "-g"}, {"-MD", "-isystem"})
-    # Other spellings for the depfile and -fPIC; the host compiler is named; threads are budgeted.
+    # Other spellings for the depfile and -fPIC; the host compiler is named; threads are budgeted;
+    # the intermediate files are kept, to be checked.
     assert differences("a.cu") == (
         {"--compiler-options", "-fPIC", *(flags(theirs, "a.cu") & DEPFILE_SPELLINGS)},
         {
@@ -195,6 +196,8 @@ def test_our_command_lines_differ_from_torchs_only_as_intended(project):
             "-isystem",
             "-ccbin",
             "--threads",
+            "--keep",
+            "--keep-dir",
             *({"-MD", "-MF"} - flags(theirs, "a.cu")),
         },
     )

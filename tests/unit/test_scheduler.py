@@ -14,7 +14,7 @@ from cuda_build_ext import BuildError
 from cuda_build_ext._model.toolchain import Resources
 from cuda_build_ext._probe import resources
 from cuda_build_ext._select.jobs import Budget
-from cuda_build_ext._steps.compile import _run_with_threads
+from cuda_build_ext._steps.compile import _run_nvcc
 from cuda_build_ext._steps.runner import run_command
 from cuda_build_ext._steps.scheduler import Scheduler
 from cuda_build_ext._steps.step import Step
@@ -97,9 +97,9 @@ def test_steps_are_admitted_by_cpus_and_by_memory(schedule):
         ({"cpus": 1, "jobs": 2, "threads": 5}, 2, [5, 5]),
     ],
 )
-def test_idle_cores_become_threads(machine, sources, threads, schedule):
+def test_idle_cores_become_threads(machine, sources, threads, schedule, tmp_path):
     scheduler = schedule(**machine)
-    action = partial(_run_with_threads, ["echo"])
+    action = partial(_run_nvcc, str(tmp_path), True, ["echo"])
     steps = [Step("nvcc", action, memory=3 * GIB, max_threads=6) for _ in range(sources)]
     scheduler.add(steps)
     assert len(running(scheduler)) == sources
