@@ -194,7 +194,9 @@ class Search:
         end = declaration.body_start if self._empties(declaration) else declaration.end
         code = self._code[declaration.start : end]
         if declaration.kind in (Kind.FUNCTION, Kind.MEMBER):
-            return re.sub(rf"^([^({{]*) {declaration.names[0]}\(", r"\1 (", code, count=1)
+            head, parenthesis, rest = code.partition("(")
+            if parenthesis and "{" not in head and head.endswith(f" {declaration.names[0]}"):
+                return f"{head.removesuffix(declaration.names[0])}({rest}"
         return code
 
     def _class_code(self, owner: Declaration) -> str:
