@@ -3,6 +3,7 @@
 import re
 import sys
 import zipfile
+from itertools import islice
 from pathlib import Path
 
 import programs
@@ -14,7 +15,7 @@ from projects import run
 from cuda_build_ext._fastpath import tree_shake
 from cuda_build_ext._fastpath.eligibility import CHECKED_TORCH_RELEASES
 from cuda_build_ext._fastpath.folders import Folders
-from cuda_build_ext._fastpath.tree_shake import declaration, reachability, references
+from cuda_build_ext._fastpath.tree_shake import declaration, parser, reachability, references
 from cuda_build_ext._model.release import Release
 from cuda_build_ext._probe.torch_install import torch_folder
 
@@ -75,13 +76,19 @@ def test_each_checked_release(release, headers, seeds, tmp_path, tmp_path_factor
 
 def programs_with(differential, pattern, count=1):
     generated = map(differential.generator.program, range(2000))
-    return [p for p in generated if re.search(pattern, "\n".join(p.lines))][:count]
+    return list(islice((p for p in generated if re.search(pattern, "\n".join(p.lines))), count))
 
 
 @pytest.mark.slow
 class TestAKnownFaultIsFound:
     def test_a_data_member_taken_for_a_function(self, tmp_path, monkeypatch):
-        monkeypatch.setattr(declaration, "_is_function", lambda *_, **__: True)
+        def misread(head, **where):
+            found = declaration.classify_member(head, **where)
+            if pointer := re.match(r"\s*\w+ \(\*(\w+)\)\(", head):
+                found.kind, found.names = declaration.Kind.MEMBER, (pointer[1],)
+            return found
+
+        monkeypatch.setattr(parser, "classify_member", misread)
         differential = installed("tensor", tmp_path)
         (program,) = programs_with(differential, "WaitCounterDynamicBackend")
         differential.programs_differ([program])
@@ -91,8 +98,8 @@ class TestAKnownFaultIsFound:
     def test_a_class_left_incomplete(self, tmp_path, monkeypatch):
         keep = reachability.Search._keep
 
-        def all_but_one(search, found):
-            is_part = "Quantizer" in (*found.names, *found.qualifiers)
+        def all_but_one(search, found):  # Tensor only names this class as its friend
+            is_part = "TensorRef" in (*found.names, *found.qualifiers)
             if not (is_part and found.is_definition):
                 keep(search, found)
 
@@ -100,7 +107,7 @@ class TestAKnownFaultIsFound:
         differential = installed("tensor", tmp_path)
         (program,) = programs_with(differential, "at::Tensor")
         differential.programs_differ([program])
-        assert "at::Quantizer" in differential.classes_differ(program)
+        assert "at::TensorRef" in differential.classes_differ(program)
 
     def test_a_type_id_from_another_spelling(self, tmp_path, monkeypatch):
         monkeypatch.setattr(tree_shake, "_REFUSED", {})

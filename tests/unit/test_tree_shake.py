@@ -164,6 +164,10 @@ TRAPS = {
         "namespace at::vec::inline AVX { inline int f(int) { return 1; } } namespace at::vec { inline int f(long) { return 0; } }",
         "at::vec::f(0)",
     ),
+    "a constant that is declared with its class": (
+        "namespace at { inline constexpr struct Row { int n; } rows[] = {{0}, {1}}; }",
+        "at::rows[1].n",
+    ),
     "line numbers": (
         "namespace at {\ninline int gone() {\nreturn 0;\n}\ninline int f() { return __builtin_LINE(); }\n}",
         "at::f() == 5",

@@ -54,8 +54,9 @@ class Declaration:
             self.names += tuple(re.findall(rf"[{{,]\s*({NAME})", block))
         if self.kind is Kind.DATA and _CALL.search(block + after):
             self.kind = Kind.PINNED
-        if self.needs_semicolon and self.kind not in (Kind.CONSTANT, Kind.DATA):
-            if without_attributes(after).strip():  # `struct { … } variable;`
+        if self.needs_semicolon and (rest := without_attributes(after).strip()):
+            is_initialiser = self.kind in (Kind.CONSTANT, Kind.DATA) and not re.match(NAME, rest)
+            if not is_initialiser:  # `struct { … } variable;`
                 self.kind = Kind.PINNED
 
 
@@ -84,7 +85,7 @@ _CLASS = re.compile(
     re.DOTALL,
 )
 _ANY_CLASS = re.compile(
-    r"\s*(?:(?:typedef|static|const|constexpr)\s+)*(?:struct|class|union|enum)\b"
+    r"\s*(?:(?:typedef|static|inline|const|constexpr)\s+)*(?:struct|class|union|enum)\b"
 )
 _USING_ALIAS = re.compile(rf"\s*using\s+({NAME})\s*=")
 _USING_NAME = re.compile(rf"\s*using\s+(?:typename\s+)?(?:::)?((?:{NAME}::)+({NAME}))\s*$")
