@@ -57,12 +57,17 @@ class Strategy:
             self.cache.step_cache(source),
             self.launchers.for_steps(command),
             verify=settings.verify,
+            reproducible=self._is_reproducible,
             keep_whole_because=reason_to_keep_whole(
                 command,
                 self.plan.framework,
                 trusts_any_torch=settings.fast_unchecked or settings.verify,
             ),
         )
+
+    @property
+    def _is_reproducible(self) -> bool:
+        return self.environment.get("SOURCE_DATE_EPOCH") is not None
 
     def _plain_steps(self, source: SourceState) -> CompileSteps:
         source.fallback = None
@@ -71,7 +76,7 @@ class Strategy:
             self.plan.root,
             source.folder,
             self.launchers.for_plain(source.compile),
-            reproducible=self.environment.get("SOURCE_DATE_EPOCH") is not None,
+            reproducible=self._is_reproducible,
         )
 
     def _fall_back(self, source: SourceState, failure: StepResult) -> CompileSteps:

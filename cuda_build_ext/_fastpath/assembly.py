@@ -5,8 +5,11 @@ from __future__ import annotations
 import functools
 import re
 from collections import defaultdict
+from itertools import takewhile
 
 _LABEL = re.compile(r'([^\s:"]+):$')
+_INSTANCE = re.compile(r"^(_Z\w*I\w*E\w*):$", re.MULTILINE)
+_WHOLE_NAME = re.compile(r"\w*I\w*E")  # up to the end of some template arguments
 _CONSTANT = re.compile(r"\.LC\d+\b")
 _LOCAL_LABEL = re.compile(r"\.L(?!C\d)\w+")
 # GCC numbers these through the whole file, so they shift when something unused is left out.
@@ -25,13 +28,35 @@ _NO_CODE = re.compile(
 
 def differences(ours: str, plain: str) -> list[str]:
     """The symbols that differ. Plain may have more only where no other file could need them."""
-    our_symbols, plain_symbols = _symbols(ours), _symbols(plain)
+    our_symbols, plain_symbols = _symbols(_with_plain_names(ours, plain)), _symbols(plain)
     changed = [
         name for name, bodies in our_symbols.items() if not bodies <= plain_symbols.get(name, set())
     ]
     if ".init_array" in plain_symbols and ".init_array" not in our_symbols:
         changed.append(".init_array")
     return sorted({*changed, *(_exported(plain) ^ _exported(ours))})
+
+
+def _with_plain_names(ours: str, plain: str) -> str:
+    """Rename each template's instance that plain lacks to plain's most similar one.
+
+    cudafe++ expands some aliases in a template's signature, and so changes its mangled name. The
+    code under the two names is still compared.
+    """
+    our_names, plain_names = (set(_INSTANCE.findall(text)) for text in (ours, plain))
+    unmatched = plain_names - our_names
+    for name in sorted(our_names - plain_names - _exported(ours)):
+        shared = {other: _shared_start(name, other) for other in sorted(unmatched)}
+        twin = max(shared, key=lambda other: len(shared[other]), default=None)
+        if twin and _WHOLE_NAME.match(shared[twin]):
+            unmatched.remove(twin)
+            ours = re.sub(rf"{name}(?!\w)", twin, ours)
+    return ours
+
+
+def _shared_start(one: str, other: str) -> str:
+    pairs = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
+    return "".join(letter for letter, _ in pairs)
 
 
 def _exported(assembly: str) -> set[str]:

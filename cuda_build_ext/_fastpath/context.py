@@ -26,6 +26,7 @@ class FastContext:
     step_cache: tuple[str, str] | None
     launcher: Launcher | None = None
     has_debug_info: bool = False
+    needs_same_bytes: bool = False  # whatever the number of cores, or as plain nvcc's
     keep_whole_because: str = ""  # why nothing may be tree-shaken, if that is so
 
     def path(self, name: str) -> str:

@@ -9,6 +9,7 @@ from .._probe.elf import SHT_SYMTAB, Elf
 # Line tables hold the text of the PTX, whose registers may be numbered otherwise for the same
 # machine code. Notes hold the command line. Names are compared through the symbols.
 _NOT_CODE = re.compile(r"(?:\.nv\.merc)?(?:\.rela?)?\.(?:(?:nv_)?debug|note|(?:sh)?strtab|symtab)")
+_OF_A_KERNEL = re.compile(r"\.text\.|\.nv\.(?:constant|shared|global)")
 
 
 def differences(ours: bytes, plain: bytes) -> list[str]:
@@ -18,6 +19,15 @@ def differences(ours: bytes, plain: bytes) -> list[str]:
     are in `.nv.info` and `.nv.info.NAME`, and its shared memory is the size of `.nv.shared.NAME`.
     """
     one, other = _contents(Elf(ours)), _contents(Elf(plain))
+    return sorted(name for name in one.keys() | other.keys() if one.get(name) != other.get(name))
+
+
+def kernel_differences(ours: bytes, plain: bytes) -> list[str]:
+    """The instructions, constants and shared memory that differ, whatever the symbols' order."""
+    one, other = (
+        {s.name: (s.size, cubin.data(s)) for s in cubin.sections if _OF_A_KERNEL.match(s.name)}
+        for cubin in (Elf(ours), Elf(plain))
+    )
     return sorted(name for name in one.keys() | other.keys() if one.get(name) != other.get(name))
 
 

@@ -19,8 +19,13 @@ def run_cached(
     given: bytes,
     outputs: Sequence[str],
     run: Callable[[Sequence[str]], object],
+    *,
+    laid_out: bytes = b"",
 ) -> None:
-    """Call `run(argv)`, unless the cache has its outputs for these arguments and `given` input."""
+    """Call `run(argv)`, unless the cache has its outputs for these arguments and `given` input.
+
+    `laid_out` is that input with its line numbers, if `given` lacks them. Warnings depend on it.
+    """
     if context.step_cache is None:
         run(argv)
         require_whole(runner, outputs)
@@ -28,7 +33,9 @@ def run_cached(
     store = Store(context.step_cache[0])
     given = given.replace(os.fsencode(context.folder), b"")
     key = digest_of([context.step_cache[1], _lasting(argv, context.folder), digest_of(given)])
-    if entry := store.get("steps", key):
+    layout = digest_of(laid_out.replace(os.fsencode(context.folder), b""))
+    entry = store.get("steps", key)
+    if entry and (entry.about["layout"] == layout or not entry.about["output"]):
         offset = 0
         for path, size in zip(outputs, entry.about["sizes"], strict=True):
             Path(path).write_bytes(entry.payload[offset : offset + size])
@@ -41,7 +48,7 @@ def run_cached(
     require_whole(runner, outputs)
     made = [Path(path).read_bytes() for path in outputs]
     about = {"sizes": list(map(len, made)), "output": runner.result.output[already_printed:]}
-    store.put("steps", key, about, b"".join(made))
+    store.put("steps", key, {**about, "layout": layout}, b"".join(made))
 
 
 def _lasting(argv: Sequence[str], folder: str) -> list[str]:

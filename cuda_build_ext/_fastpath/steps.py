@@ -19,12 +19,13 @@ from .._select.jobs import SHORT_PASS, WHOLE_PASS
 from .._steps.compile import WHOLE_PASS_WEIGHT, compile_argv
 from .._steps.runner import CommandRunner
 from .._steps.step import CompileSteps, Step
-from . import actions, cxx_actions, launcher_actions, safety_checks
+from . import actions, cxx_actions, host_actions, launcher_actions, safety_checks
 from . import verify as verifying
 from .context import FastContext
 from .dry_run import DevicePass, NvccSteps, UnexpectedStepsError, parse_dry_run, value_after
 from .folders import find_folders
 
+_PTXAS_THREADS = 8  # at most, as each takes memory
 Action = tuple[Any, ...]  # a function, and the arguments that follow its context and runner
 
 
@@ -44,6 +45,7 @@ def fast_steps(
     launcher: Launcher | None,
     *,
     verify: bool,
+    reproducible: bool,
     keep_whole_because: str,
 ) -> CompileSteps:
     """The steps for a C++ source. For a CUDA source, the one step that works out the others."""
@@ -65,6 +67,7 @@ def fast_steps(
         step_cache=None if verify else step_cache,
         launcher=launcher,
         has_debug_info=first_with(Trait.DEBUG_INFO, command.options) is not None,
+        needs_same_bytes=verify or reproducible,
         keep_whole_because=keep_whole_because,
     )
     if toolkit is None:
@@ -88,12 +91,13 @@ class _Graph:
         action: Action,
         *after: Step,
         weight: float = 1,
+        threads: int = 0,
         is_remote: bool = False,
     ) -> Step:
         label = f"{self.context.source} ({name})" if name else self.context.source
         memory = WHOLE_PASS if weight >= WHOLE_PASS_WEIGHT else int(SHORT_PASS * min(1, 2 * weight))
         run = partial(_run_action, self.context, self.variables, action)
-        self.steps.append(Step(label, run, after, weight, memory, is_remote=is_remote))
+        self.steps.append(Step(label, run, after, weight, memory, threads, is_remote))
         return self.steps[-1]
 
 
@@ -151,8 +155,8 @@ def _cuda_steps(
 def _local_steps(graph: _Graph, nvcc: NvccSteps) -> None:
     """The host half is compiled while the device passes still run."""
     front_end, writes_stubs = _local_passes(graph, nvcc)
-    graph.add("host", (actions.compile_host, nvcc), front_end, writes_stubs)
-    graph.add("assemble", (actions.assemble, nvcc), *graph.steps, weight=0.05)
+    graph.add("host", (host_actions.compile_host, nvcc), front_end, writes_stubs)
+    graph.add("assemble", (host_actions.assemble, nvcc), *graph.steps, weight=0.05)
 
 
 def _launcher_steps(graph: _Graph, nvcc: NvccSteps) -> None:
@@ -178,7 +182,7 @@ def _sccache_steps(graph: _Graph, nvcc: NvccSteps) -> None:
 def _local_passes(graph: _Graph, nvcc: NvccSteps) -> tuple[Step, Step]:
     """Add nvcc's passes. Returns the host pass, and the device pass that writes the stubs."""
     before = tuple(graph.steps)
-    front_end = graph.add("front end", (actions.front_end, nvcc), *before)
+    front_end = graph.add("front end", (host_actions.front_end, nvcc), *before)
     to_ptx = [
         _add_ptxas(graph, device, graph.add(device.name, (actions.make_ptx, device), *before))
         for device in nvcc.device_passes
@@ -189,7 +193,15 @@ def _local_passes(graph: _Graph, nvcc: NvccSteps) -> tuple[Step, Step]:
 def _add_ptxas(graph: _Graph, device: DevicePass, to_ptx: Step) -> Step:
     for ptxas in device.ptxas:
         action = (actions.make_cubin, value_after(device.cicc, "-o"), ptxas)
-        graph.add(f"ptxas {ptxas[1]}", action, to_ptx, weight=0.2, is_remote=to_ptx.is_remote)
+        threads = _PTXAS_THREADS * actions.may_thread(graph.context, ptxas)
+        graph.add(
+            f"ptxas {ptxas[1]}",
+            action,
+            to_ptx,
+            weight=0.2,
+            threads=threads,
+            is_remote=to_ptx.is_remote,
+        )
     return to_ptx
 
 

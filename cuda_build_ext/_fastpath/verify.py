@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from .._steps.runner import CommandRunner, StepFailedError
-from . import device_code
+from . import actions, device_code
 from .assembly import differences
 from .context import SHAKEN, FastContext
 from .dry_run import DevicePass, NvccSteps, value_after
@@ -31,6 +32,8 @@ def compare_cuda(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -
     if Path(ours).read_bytes() != Path(_plain_twin(ours)).read_bytes():
         for device in nvcc.device_passes:
             _compare_device(context, device, runner)
+    for device in nvcc.device_passes:
+        _compare_threaded(context, device, runner)
     _compare_host(
         context, nvcc.host_compiler, nvcc.host_source, _plain_twin(nvcc.host_source), runner
     )
@@ -51,6 +54,20 @@ def _compare_device(context: FastContext, device: DevicePass, runner: CommandRun
         if changed := device_code.differences(*both):
             what = f"the device code for {device.name} in {', '.join(changed[:3])}"
             raise runner.failure(_mismatch(context, what))
+
+
+def _compare_threaded(context: FastContext, device: DevicePass, runner: CommandRunner) -> None:
+    """Where another build could give ptxas threads, see that they keep the machine code."""
+    if not actions.is_heavy(Path(value_after(device.cicc, "-o")).read_bytes()):
+        return
+    for ptxas in device.ptxas:
+        if actions.may_thread(replace(context, needs_same_bytes=False), ptxas):
+            cubin, threaded = value_after(ptxas, "-o"), context.path("threaded.cubin")
+            runner.run([*(threaded if w == cubin else w for w in ptxas), "--split-compile=2"])
+            both = (Path(path).read_bytes() for path in (threaded, _plain_twin(cubin)))
+            if changed := device_code.kernel_differences(*both):
+                what = f"with ptxas' threads, the device code in {', '.join(changed[:3])}"
+                raise runner.failure(_mismatch(context, what))
 
 
 def compare_cxx(context: FastContext, runner: CommandRunner) -> None:

@@ -169,3 +169,26 @@ def test_a_macro_that_breaks_only_unused_code_is_no_error_except_to_verify(proje
 def test_verify_is_not_misled_by_macros_that_depend_on_optimisation(project):
     source = "#ifdef __OPTIMIZE__\n#define N 1\n#else\n#define N 0\n#endif\n" + function("N")
     assert VERIFIED in Mini(project, "").build(source, "a.cpp", ["-O2"], verify=True)
+
+
+HEAVY = """
+template <int N> __global__ void k(float* p) {
+#pragma unroll
+  for (int i = 0; i < 40; ++i) p[i] = sinf(p[i + N]);
+}
+template <int N> void launch() { k<N><<<1, 1>>>(nullptr); if constexpr (N > 0) launch<N - 1>(); }
+template void launch<3>();
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("variables", "is_threaded"),
+    [({}, True), ({"SOURCE_DATE_EPOCH": 1}, False), ({"CUDA_BUILD_EXT_VERIFY": 1}, True)],
+)
+def test_ptxas_gets_threads_for_heavy_code_unless_bytes_must_repeat(
+    variables, is_threaded, project
+):
+    output = project.cuda(HEAVY + function(1)).build(NVCC_THREADS=2, **variables)
+    assert ("--split-compile=2" in output) is is_threaded
+    assert cuobjdump("-res-usage", project.library()).count("Function _Z1k") == 4

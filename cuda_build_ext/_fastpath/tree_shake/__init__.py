@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ..folders import Folders
 from . import parser, regions
 from .declaration import Declaration
+from .editing import lines_of, replaced
 from .host_bodies import EMPTY_BODY, HostBodies
 from .reachability import Roots, Search
 from .regions import Owner, Region, UnreadableError
@@ -16,10 +17,6 @@ from .symbol_table import SymbolTable
 
 __all__ = ["TreeShakeResult", "UnreadableError", "tree_shake"]
 
-# Line markers and pragmas that set a state stay. Other pragmas belong to what follows them.
-_LASTING = re.compile(
-    r"# \d|#pragma\s+(?!unroll|omp|nv_exec_check|hd_warning|GCC\s+(?:unroll|ivdep)|clang\s+loop)"
-)
 _PRAGMA_WITH_NAMES = re.compile(r"\n#pragma\s+(?!GCC diagnostic|nv_diag)[^\n]*")
 # GCC spells a template's arguments as they were first written, which may be in removed code.
 _REFUSED = {
@@ -64,7 +61,7 @@ def tree_shake(unit: str, folders: Folders, *, for_device: bool = False) -> Tree
         return TreeShakeResult(unit)
     table = SymbolTable(code, outline)
     # A pragma such as OpenMP's can name things too, but would only confuse the parser.
-    named = _replaced(code, ((*p.span(), p[0]) for p in _PRAGMA_WITH_NAMES.finditer(unit)))
+    named = replaced(code, ((*p.span(), p[0]) for p in _PRAGMA_WITH_NAMES.finditer(unit)))
     roots = _roots(named, parts)
     for offset, user_code in roots.user:
         _refuse_if_it_could_tell(user_code)
@@ -75,8 +72,8 @@ def tree_shake(unit: str, folders: Folders, *, for_device: bool = False) -> Tree
     removed = tuple(found for found in search.candidates if found not in search.kept)
     cuts = [(found.start, found.end, "") for found in removed]
     cuts += [(function.body_start, function.end, EMPTY_BODY) for function in search.emptied]
-    blanked = ((start, end, left + _lines_of(unit[start:end])) for start, end, left in sorted(cuts))
-    return TreeShakeResult(_replaced(unit, blanked), removed)
+    blanked = ((start, end, left + lines_of(unit[start:end])) for start, end, left in sorted(cuts))
+    return TreeShakeResult(replaced(unit, blanked), removed)
 
 
 def _roots(code: str, parts: Iterable[Region]) -> Roots:
@@ -99,19 +96,3 @@ def _refuse_if_it_could_tell(user_code: str) -> None:
         statement = re.split(r"[;{}]", user_code[max(0, use.start() - 2000) : use.start()])[-1]
         if not _MESSAGE.search(statement):
             raise UnreadableError("it uses __PRETTY_FUNCTION__ other than in a message")
-
-
-def _lines_of(piece: str) -> str:
-    """As many line breaks as the piece has, with its lasting directives."""
-    if "\n#" not in piece:
-        return "\n" * piece.count("\n")
-    return "".join("\n" + line if _LASTING.match(line) else "\n" for line in piece.split("\n")[1:])
-
-
-def _replaced(text: str, replacements: Iterable[tuple[int, int, str]]) -> str:
-    parts: list[str] = []
-    position = 0
-    for start, end, replacement in replacements:
-        parts += text[position:start], replacement
-        position = end
-    return "".join([*parts, text[position:]])

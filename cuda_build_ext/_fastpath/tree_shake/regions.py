@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import enum
 import functools
 import os
@@ -31,6 +32,7 @@ class Region:
 
 # A file's name, and 1 where that file is entered or 2 where it is returned to.
 _LINE_MARKER = re.compile(r'\n# \d+ "([^"\\\n]*(?:\\.[^"\\\n]*)*)"( [12])?(?=[ \n])')
+_WHOLE_MARKER = re.compile(r'\n# (\d+) ("[^\n]*")(?: [12])?([ 34]*)(?=\n)')
 # Each branch starts with a fixed character, which lets the engine skip ahead quickly.
 _NOT_CODE = re.compile(
     r"""\n\#[^\n]*
@@ -75,6 +77,21 @@ def split(unit: str, folders: Folders) -> list[Region]:
             regions.append(Region(before, start, marker.start()))
             start = marker.start()
     return [*regions, Region(stack[-1], start, len(unit))]
+
+
+class Places:
+    """The file and line at each offset of a translation unit."""
+
+    def __init__(self, unit: str) -> None:
+        self._unit = unit
+        self._markers = list(_WHOLE_MARKER.finditer(unit))
+        self._offsets = [marker.end() for marker in self._markers]
+
+    def marker(self, offset: int) -> str:
+        """A line marker, after which text counts as standing at this offset."""
+        last = self._markers[max(0, bisect.bisect(self._offsets, offset) - 1)]
+        line = int(last[1]) + self._unit.count("\n", last.end() + 1, offset)
+        return f"\n# {line} {last[2]}{last[3]}\n"
 
 
 def owner_by_contents(region: Region, code: str) -> Owner:

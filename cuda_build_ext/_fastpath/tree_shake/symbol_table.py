@@ -193,7 +193,7 @@ class SymbolTable:
         `std::nullopt` fits any `std::optional`; nor a parameter with a default.
         """
         if not function.names:  # a static_assert stays with the types that it is about
-            return [(choices, True) for choices in self._classes_in(function.subject, function)]
+            return [(choices, True) for choices in self.classes_in(function.subject, function)]
         classes = []
         inside = function.subject[1:-1]
         flat = flatten(inside)
@@ -219,9 +219,10 @@ class SymbolTable:
         elif computed := _COMPUTED.search(arguments):
             last_comma = flatten(arguments[1:-1]).rfind(",", 0, max(computed.start() - 1, 0))
             arguments = arguments[: last_comma + 1]
-        return self._classes_in(arguments, declaration)
+        return self.classes_in(arguments, declaration)
 
-    def _classes_in(self, code: str, declaration: Declaration) -> list[Choices]:
+    def classes_in(self, code: str, declaration: Declaration) -> list[Choices]:
+        """The classes that a piece of this declaration names, as far as that is sure."""
         classes = []
         for chain in re.finditer(rf"(?<!\w)({CHAIN})(\s*<)?", code):
             if choices := self._class_named(chain[1], declaration):

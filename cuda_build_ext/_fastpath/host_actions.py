@@ -1,0 +1,141 @@
+"""The work of the fast steps for a CUDA source's host half. These functions run in workers."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from .._steps.diagnostics import first_error
+from .._steps.outputs import require_whole
+from .._steps.runner import CommandRunner, StepFailedError
+from . import safety_checks
+from .actions import LITTLE_COLLECTING, preprocess
+from .context import FastContext
+from .dry_run import NvccSteps, value_after
+from .step_cache import run_cached
+
+_DATA_LINES = re.compile(rb'(?:^"\.quad [^"\n]*\\n"\n)+', re.MULTILINE)
+_DATA_LENGTH = re.compile(rb"(?<=fatbinData\[)\d+")
+_LAYOUT = re.compile(rb"\n(?:# \d[^\n]*|[ \t]*)(?=\n)")
+_DATA_FILE = "device-code.s"
+_TEMPLATE = "wrapper.template"
+_ASSEMBLY = "host.s"
+# The front end leaves these empty files for the host step.
+_IS_SPLIT = "host.split"
+_IGNORES_LINES = "host.ignores-lines"
+# With kernels emptied, what only they use seems unused. cicc warns of what really is.
+_NO_UNUSED_WARNINGS = ("--diag_suppress=177", "--diag_suppress=550")
+
+
+def front_end(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> None:
+    """Turn the source into plain C++ for the host compiler."""
+    # Only our own host step can go back to the whole unit if the split one fails.
+    may_split = context.launcher is None
+    is_shaken = preprocess(context, runner, nvcc.preprocess, "host", empty_kernels=may_split)
+    if not (is_shaken and may_split and _try_split(context, runner, nvcc)):
+        _run_cudafe(runner, nvcc, *_NO_UNUSED_WARNINGS * (is_shaken and may_split))
+
+
+def _try_split(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> bool:
+    """Give cudafe++ the CUDA declarations alone. Says if that worked."""
+    from .split import split
+    from .tree_shake import UnreadableError
+
+    whole, reduced = value_after(nvcc.preprocess, "-o"), Path(context.path("cuda-only.ii"))
+    output, printed = Path(nvcc.host_source), runner.result.output
+    try:
+        has_lambdas = "--extended-lambda" in nvcc.cudafe
+        parts = split(_read(whole), context.headers, has_extended_lambdas=has_lambdas)
+        reduced.write_bytes(parts.for_cudafe.encode("latin-1"))
+        _run_cudafe(runner, nvcc, "-w", unit=str(reduced))
+        output.write_bytes(parts.join(_read(nvcc.host_source)).encode("latin-1"))
+    except (UnreadableError, StepFailedError) as why:
+        _give_up_split(context, runner, printed, str(why))
+        return False
+    for name in [_IS_SPLIT, *[_IGNORES_LINES] * (not parts.sees_its_lines)]:
+        Path(context.path(name)).touch()
+    return True
+
+
+def _give_up_split(context: FastContext, runner: CommandRunner, printed: str, why: str) -> None:
+    """Forget a failure, and what it printed after `printed`. The whole unit shows if it is real."""
+    result = runner.result
+    if result.was_killed:
+        raise StepFailedError
+    why = why or "".join(first_error(result.output[len(printed) :])[:1])
+    result.remarks.append(f"{context.source}: cudafe++ reads the host code too: {why}")
+    result.status, result.output = 0, printed
+    for name in (_IS_SPLIT, _IGNORES_LINES):
+        Path(context.path(name)).unlink(missing_ok=True)
+
+
+def _run_cudafe(runner: CommandRunner, nvcc: NvccSteps, *options: str, unit: str = "") -> None:
+    whole = value_after(nvcc.preprocess, "-o")
+    argv = [word for word in nvcc.cudafe if word not in ("--gen_module_id_file", whole)]
+    runner.run([*argv, *options, unit or whole])
+    require_whole(runner, [nvcc.host_source])
+
+
+def _read(path: str) -> str:
+    return Path(path).read_bytes().decode("latin-1")
+
+
+def compile_host(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> None:
+    """Compile the host half to assembly that has an `.include` where the device code will go."""
+    wrapper = Path(nvcc.fatbinary_output("--embedded-fatbin"))
+    relocatable = [argument for argument in nvcc.fatbinary if argument == "--device-c"]
+    runner.run([nvcc.fatbinary[0], "-64", f"--embedded-fatbin={wrapper}", *relocatable])
+    template = _split_wrapper(wrapper, runner)[0]
+    for path in (wrapper, Path(context.path(_TEMPLATE))):
+        path.write_bytes(template)
+    printed = runner.result.output
+    try:
+        _compile(context, runner, nvcc)
+    except StepFailedError:
+        if not os.path.exists(context.path(_IS_SPLIT)):
+            raise
+        _give_up_split(context, runner, printed, "")
+        _run_cudafe(runner, nvcc, *_NO_UNUSED_WARNINGS)
+        _compile(context, runner, nvcc)
+    safety_checks.require_no_missing_definition(runner)
+
+
+def _compile(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> None:
+    compiler = [*nvcc.host_compiler, nvcc.host_source]
+    # Kernel bodies are compiled out of this translation unit, so editing one leaves it as it was.
+    unit = runner.run([*compiler, "-E", "-w"], capture=True) if context.step_cache else b""
+    ignores_lines = os.path.exists(context.path(_IGNORES_LINES)) and not context.has_debug_info
+    assembly = context.path(_ASSEMBLY)
+    argv = [*compiler, *LITTLE_COLLECTING, "-S", "-o", assembly]
+    code = _without_layout(unit) if ignores_lines else unit
+    run_cached(context, runner, argv, code, [assembly], runner.run, laid_out=unit)
+
+
+def _without_layout(unit: bytes) -> bytes:
+    # A launch stub's closing brace stands on its kernel's last line, which may be the first.
+    return _LAYOUT.sub(b"", unit).replace(b";\n}", b"; }")
+
+
+def assemble(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> None:
+    """Join the host half's assembly and the device code into the object."""
+    runner.run(nvcc.fatbinary)
+    template, data = _split_wrapper(Path(nvcc.fatbinary_output("--embedded-fatbin")), runner)
+    if template != Path(context.path(_TEMPLATE)).read_bytes():
+        raise runner.failure("fatbinary wrapped the device code in an unexpected way")
+    Path(context.path(_DATA_FILE)).write_bytes(data)
+    assembly = ["-x", "assembler", context.path(_ASSEMBLY), f"-Wa,-I{context.folder}"]
+    runner.run([*nvcc.host_compiler, "-w", "-c", *assembly, "-o", context.object])
+    safety_checks.require_complete(context, runner)
+
+
+def _split_wrapper(path: Path, runner: CommandRunner) -> tuple[bytes, bytes]:
+    """fatbinary's C file with its data replaced by an `.include`, and that data as assembly."""
+    require_whole(runner, [path])
+    wrapper = path.read_bytes()
+    found = _DATA_LINES.search(wrapper)
+    if found is None:
+        raise runner.failure("fatbinary wrote no device code")
+    include = f'".include \\"{_DATA_FILE}\\"\\n"\n'.encode()
+    template = _DATA_LENGTH.sub(b"", wrapper[: found.start()] + include + wrapper[found.end() :])
+    return template, found[0].replace(b'\\n"', b"").replace(b'"', b"")
