@@ -22,28 +22,32 @@ _HEAVY_PTX = 500_000  # bytes
 LITTLE_COLLECTING = ("--param", "ggc-min-heapsize=786432")
 
 
-def preprocess(
-    context: FastContext,
-    runner: CommandRunner,
-    argv: Argv,
-    pass_name: str,
-    *,
-    empty_kernels: bool = False,
-) -> bool:
+def preprocess(context: FastContext, runner: CommandRunner, argv: Argv, pass_name: str) -> bool:
     """Preprocess with the real headers, and tree-shake the result in place. Says if it shrank."""
+    run_preprocessor(context, runner, argv, pass_name)
+    return shake_file(context, runner, value_after(argv, "-o"), pass_name)
+
+
+def run_preprocessor(
+    context: FastContext, runner: CommandRunner, argv: Argv, pass_name: str
+) -> None:
     runner.run([*argv, *context.macro_prefix_maps(), "-MD", "-MF", context.depfile(pass_name)])
-    path = Path(value_after(argv, "-o"))
-    unit = path.read_bytes().decode("latin-1")
-    if "namespace c10" not in unit and "namespace pybind11" not in unit:
+
+
+def has_torch(unit: str) -> bool:
+    return "namespace c10" in unit or "namespace pybind11" in unit
+
+
+def shake_file(context: FastContext, runner: CommandRunner, path: str, pass_name: str) -> bool:
+    """Tree-shake a preprocessed file in place. Says if it shrank."""
+    unit = Path(path).read_bytes().decode("latin-1")
+    if not has_torch(unit):
         return False
-    from .split.cuda_declarations import without_device_bodies
     from .tree_shake import UnreadableError, tree_shake  # compiling its patterns takes 0.1 s
 
     try:
         if context.keep_whole_because:
             raise UnreadableError(context.keep_whole_because)
-        if empty_kernels:
-            unit = without_device_bodies(unit, context.headers)
         shaken = tree_shake(unit, context.headers, for_device=pass_name != "host")
     except UnreadableError as why:
         runner.result.notices.append(
@@ -51,8 +55,7 @@ def preprocess(
         )
         return False
     safety_checks.note_removed(context, pass_name, shaken)
-    if shaken.removed:
-        path.write_bytes(shaken.unit.encode("latin-1"))
+    Path(path).write_bytes(shaken.unit.encode("latin-1"))
     return bool(shaken.removed)
 
 

@@ -9,8 +9,7 @@ from pathlib import Path
 from .._steps.diagnostics import first_error
 from .._steps.outputs import require_whole
 from .._steps.runner import CommandRunner, StepFailedError
-from . import safety_checks
-from .actions import LITTLE_COLLECTING, preprocess
+from . import actions, safety_checks
 from .context import FastContext
 from .dry_run import NvccSteps, value_after
 from .step_cache import run_cached
@@ -24,35 +23,40 @@ _ASSEMBLY = "host.s"
 # The front end leaves these empty files for the host step.
 _IS_SPLIT = "host.split"
 _IGNORES_LINES = "host.ignores-lines"
-# With kernels emptied, what only they use seems unused. cicc warns of what really is.
-_NO_UNUSED_WARNINGS = ("--diag_suppress=177", "--diag_suppress=550")
 
 
 def front_end(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> None:
     """Turn the source into plain C++ for the host compiler."""
+    actions.run_preprocessor(context, runner, nvcc.preprocess, "host")
     # Only our own host step can go back to the whole unit if the split one fails.
-    may_split = context.launcher is None
-    is_shaken = preprocess(context, runner, nvcc.preprocess, "host", empty_kernels=may_split)
-    if not (is_shaken and may_split and _try_split(context, runner, nvcc)):
-        _run_cudafe(runner, nvcc, *_NO_UNUSED_WARNINGS * (is_shaken and may_split))
+    if context.launcher or context.keep_whole_because or not _try_split(context, runner, nvcc):
+        _translate_whole(context, runner, nvcc)
+
+
+def _translate_whole(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> None:
+    unit = value_after(nvcc.preprocess, "-o")
+    actions.shake_file(context, runner, unit, "host")
+    _run_cudafe(runner, nvcc, unit)
 
 
 def _try_split(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> bool:
     """Give cudafe++ the CUDA declarations alone. Says if that worked."""
+    unit, printed = _read(value_after(nvcc.preprocess, "-o")), runner.result.output
+    if not actions.has_torch(unit):
+        return False
     from .split import split
     from .tree_shake import UnreadableError
 
-    whole, reduced = value_after(nvcc.preprocess, "-o"), Path(context.path("cuda-only.ii"))
-    output, printed = Path(nvcc.host_source), runner.result.output
+    reduced = Path(context.path("cuda-only.ii"))
     try:
-        has_lambdas = "--extended-lambda" in nvcc.cudafe
-        parts = split(_read(whole), context.headers, has_extended_lambdas=has_lambdas)
+        parts = split(unit, context.headers, allows_lambdas="--extended-lambda" in nvcc.cudafe)
         reduced.write_bytes(parts.for_cudafe.encode("latin-1"))
-        _run_cudafe(runner, nvcc, "-w", unit=str(reduced))
-        output.write_bytes(parts.join(_read(nvcc.host_source)).encode("latin-1"))
+        _run_cudafe(runner, nvcc, "-w", str(reduced))  # cicc gives the warnings that are real
+        Path(nvcc.host_source).write_bytes(parts.join(_read(nvcc.host_source)).encode("latin-1"))
     except (UnreadableError, StepFailedError) as why:
         _give_up_split(context, runner, printed, str(why))
         return False
+    safety_checks.note_removed(context, "host", parts.shaken)
     for name in [_IS_SPLIT, *[_IGNORES_LINES] * (not parts.sees_its_lines)]:
         Path(context.path(name)).touch()
     return True
@@ -70,10 +74,10 @@ def _give_up_split(context: FastContext, runner: CommandRunner, printed: str, wh
         Path(context.path(name)).unlink(missing_ok=True)
 
 
-def _run_cudafe(runner: CommandRunner, nvcc: NvccSteps, *options: str, unit: str = "") -> None:
+def _run_cudafe(runner: CommandRunner, nvcc: NvccSteps, *arguments: str) -> None:
     whole = value_after(nvcc.preprocess, "-o")
     argv = [word for word in nvcc.cudafe if word not in ("--gen_module_id_file", whole)]
-    runner.run([*argv, *options, unit or whole])
+    runner.run([*argv, *arguments])
     require_whole(runner, [nvcc.host_source])
 
 
@@ -96,7 +100,7 @@ def compile_host(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -
         if not os.path.exists(context.path(_IS_SPLIT)):
             raise
         _give_up_split(context, runner, printed, "")
-        _run_cudafe(runner, nvcc, *_NO_UNUSED_WARNINGS)
+        _translate_whole(context, runner, nvcc)
         _compile(context, runner, nvcc)
     safety_checks.require_no_missing_definition(runner)
 
@@ -107,7 +111,7 @@ def _compile(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> No
     unit = runner.run([*compiler, "-E", "-w"], capture=True) if context.step_cache else b""
     ignores_lines = os.path.exists(context.path(_IGNORES_LINES)) and not context.has_debug_info
     assembly = context.path(_ASSEMBLY)
-    argv = [*compiler, *LITTLE_COLLECTING, "-S", "-o", assembly]
+    argv = [*compiler, *actions.LITTLE_COLLECTING, "-S", "-o", assembly]
     code = _without_layout(unit) if ignores_lines else unit
     run_cached(context, runner, argv, code, [assembly], runner.run, laid_out=unit)
 

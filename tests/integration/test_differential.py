@@ -10,7 +10,7 @@ import programs
 import pytest
 from differential import Differential
 from installers import kept_folder
-from projects import run
+from projects import kernel, run
 
 from cuda_build_ext._fastpath import tree_shake
 from cuda_build_ext._fastpath.eligibility import CHECKED_TORCH_RELEASES
@@ -72,6 +72,19 @@ def test_each_checked_release(release, headers, seeds, tmp_path, tmp_path_factor
     )
     standard = 20 if release >= Release(2, 12) else 17
     compare(Differential(folder / "torch/include", standard, headers, tmp_path), seeds)
+
+
+@pytest.mark.slow
+def test_programs_in_a_cuda_source_that_is_split(project, tmp_path):
+    differential = installed("tensor", tmp_path / "programs")
+    chosen = [differential.generator.program(seed) for seed in range(4)]
+    assert differential.programs_differ(chosen) == []  # which also drops their invalid lines
+    includes = "".join(f'#include "{tmp_path}/programs/{p.name}.cpp"\n' for p in chosen)
+    output = project.cuda(includes + kernel()).build(
+        CUDA_BUILD_EXT_VERIFY=1, CPLUS_INCLUDE_PATH=tmp_path / "programs/system"
+    )
+    assert "both ways give the same machine code" in output
+    assert not re.findall(".*(?:the plain way|the host code too).*", output)
 
 
 def programs_with(differential, pattern, count=1):

@@ -1,15 +1,19 @@
 """The fast path against plain nvcc on other toolkits and on the benchmark's inputs. All download."""
 
 import os
+import re
 from dataclasses import replace
 
 import pytest
 from installers import install_toolkit
-from projects import REPOSITORY, Project, kernel, targets_in
+from mini_torch import Mini
+from projects import PACKAGES, REPOSITORY, Project, kernel, targets_in
 
+from cuda_build_ext import BuildError
 from cuda_build_ext import _pipeline as pipeline
 from cuda_build_ext._context import current_context
 from cuda_build_ext._fastpath.eligibility import CHECKED_RELEASES
+from cuda_build_ext._model.release import Release
 from cuda_build_ext._model.spec import BuildRequest, ExtensionSpec
 
 pytestmark = pytest.mark.slow
@@ -32,6 +36,18 @@ def test_each_checked_release(release, project, tmp_path_factory, monkeypatch, c
     assert f"CUDA {release} in" in output
     assert VERIFIED in output
     assert targets_in(project.root / "ext.so") == {"sm_80", "sm_90a", "sm_120", "ptx_120"}
+
+
+@pytest.mark.parametrize("release", sorted(map(str, CHECKED_RELEASES)))
+def test_the_split_under_each_checked_release(release, project, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", str(install_toolkit(release, tmp_path_factory)))
+    mini = Mini(project, (PACKAGES / "split/mini.h").read_text(), cuda=Release.parse(release))
+    output = mini.build((PACKAGES / "split/forms.cu").read_text(), verify=True)
+    assert f"CUDA {release} in" in output
+    assert VERIFIED in output
+    assert not re.findall(".*(?:the plain way|the host code too).*", output)
+    with pytest.raises(BuildError, match="calling a __device__ function"):
+        mini.build("int f(int* p) { return atomicAdd(p, 1); }")
 
 
 def test_an_activated_conda_toolkit_with_link_time_optimisation(
@@ -60,4 +76,4 @@ def test_the_benchmarks_inputs_compile_to_the_same_code(name, tmp_path, monkeypa
     project = Project(tmp_path / "project", tmp_path / "cache")
     output = project.build(CUDA_BUILD_EXT_VERIFY=1, TORCH_CUDA_ARCH_LIST="9.0")
     assert output.count(VERIFIED) == len(given.sources)
-    assert "not shortened" not in output
+    assert not re.findall(".*(?:all of torch's headers|the plain way|the host code too).*", output)

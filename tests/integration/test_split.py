@@ -85,6 +85,14 @@ def test_host_code_that_calls_a_device_function_gets_nvccs_error(source, project
         Mini(project, HEADER).build(source, nvcc_flags=["-O2"])
 
 
+def test_a_device_definition_that_a_prototype_gives_the_host_keeps_its_body(project):
+    source = (
+        "inline __host__ __device__ int f(int); inline __device__ int f(int x) { return x + 1; }"
+    )
+    Mini(project, HEADER).build(source + function("f(4)"))
+    assert call(project.root / "ext.so") == 5
+
+
 def test_host_code_that_reads_a_device_variable_gets_nvccs_warning(project):
     output = Mini(project, HEADER).build("__device__ int v = 3;" + function("v"))
     assert 'variable "v" cannot be directly read in a host function' in output

@@ -6,18 +6,20 @@ those, and what they name. All other declarations go into its output as they wer
 
 from __future__ import annotations
 
+import bisect
 import re
 from dataclasses import dataclass
 from itertools import pairwise
 
 from ..folders import Folders
-from ..tree_shake import parser, regions
+from ..tree_shake import TreeShakeResult, parser, regions, tree_shake
 from ..tree_shake.declaration import Declaration
 from ..tree_shake.editing import lines_of, replaced
-from ..tree_shake.regions import Owner, UnreadableError
+from ..tree_shake.regions import Owner, Region, UnreadableError
 from ..tree_shake.symbol_table import SymbolTable
 from . import cuda_declarations, refusals
-from .host_text import for_gcc, forbid_device_calls
+from .device_calls import EMPTY_BODY, declare_device_only, forbid_device_calls
+from .host_text import for_gcc
 from .needed import needed_by
 
 # A placeholder is made of declarations, since cudafe++ must leave those in their namespace and
@@ -34,6 +36,7 @@ class Split:
 
     for_cudafe: str  # with a placeholder for each piece of host code
     host_code: list[str]
+    shaken: TreeShakeResult
     sees_its_lines: bool  # whether moving the user's lines could change the program
 
     def join(self, from_cudafe: str) -> str:
@@ -45,15 +48,41 @@ class Split:
         return _PLACEHOLDER.sub(lambda found: self.host_code[int(found[1])], text)
 
 
-def split(unit: str, folders: Folders, *, has_extended_lambdas: bool) -> Split:
-    """Split a host pass's unit. Raises `UnreadableError` if cudafe++ must see all of it."""
+def split(unit: str, folders: Folders, *, allows_lambdas: bool) -> Split:
+    """Tree-shake and split a host pass's unit. Raises `UnreadableError` if it can't be split."""
+    unit = cuda_declarations.without_device_bodies(unit, folders)
+    # The user's own text gives most reasons, and is quick to read.
+    own = "".join(
+        unit[r.start : r.end] for r in regions.split(unit, folders) if r.owner is Owner.USER
+    )
+    refusals.check_text(own, allows_lambdas=allows_lambdas)
+    refusals.check_line_numbers(own)
+    shaken = tree_shake(unit, folders)
+    unit = shaken.unit
     code, parts = regions.mask(unit), regions.split(unit, folders)
-    refusals.check_unit(unit, code, parts, has_extended_lambdas=has_extended_lambdas)
+    refusals.check_headers(unit, code, parts, allows_lambdas=allows_lambdas)
     table = SymbolTable(code, parser.outline(code, parts, (Owner.TORCH, Owner.USER)))
+    users = {d for r in parts if r.owner is Owner.USER for d in _within(table.declarations, r)}
     cuda = cuda_declarations.find(table)
+    refusals.check_device_variables(code, cuda, users - cuda)
     host = [found for found in table.declarations if found not in cuda]
-    refusals.check_device_variables(code, cuda, host, parts)
-    needed = needed_by(cuda, table)
+    for_cudafe, host_code = _with_placeholders(unit, code, host, needed_by(cuda, users, table))
+    sees_its_lines = refusals.sees_its_lines(unit, code, own)
+    return Split(declare_device_only(for_cudafe), host_code, shaken, sees_its_lines)
+
+
+def _within(declarations: list[Declaration], region: Region) -> list[Declaration]:
+    first, last = (
+        bisect.bisect_left(declarations, offset, key=lambda d: d.start)
+        for offset in (region.start, region.end)
+    )
+    return declarations[first:last]
+
+
+def _with_placeholders(
+    unit: str, code: str, host: list[Declaration], needed: dict[Declaration, list[Declaration]]
+) -> tuple[str, list[str]]:
+    """The unit with placeholders around what cudafe++ needs of the host code; and that code."""
     places = regions.Places(unit)
     edits, host_code = [], []
     for number, run in enumerate(_runs(host)):
@@ -63,7 +92,7 @@ def split(unit: str, folders: Folders, *, has_extended_lambdas: bool) -> Split:
         first = f"\nvoid __host_code_{number}();{places.marker(start)}"
         last = f"\nvoid __host_code_end_{number}();{places.marker(end)}"
         edits.append((start, end, "".join([first, *shown, last])))
-    return Split(replaced(unit, edits), host_code, refusals.sees_its_lines(unit, code, parts))
+    return replaced(unit, edits), host_code
 
 
 def _runs(declarations: list[Declaration]) -> list[list[Declaration]]:
@@ -82,10 +111,7 @@ def _as_needed(
     """What cudafe++ gets of a host declaration: nothing, or its text less the unneeded bodies."""
     if found not in needed:
         return ""
-    cuts = [
-        (f.body_start - found.start, f.end - found.start, cuda_declarations.EMPTY_BODY)
-        for f in needed[found]
-    ]
+    cuts = [(f.body_start - found.start, f.end - found.start, EMPTY_BODY) for f in needed[found]]
     text = unit[found.start : found.end]
     return replaced(
         text, ((start, end, new + lines_of(text[start:end])) for start, end, new in cuts)

@@ -12,8 +12,7 @@ from ..tree_shake.editing import lines_of, replaced
 from ..tree_shake.regions import Owner
 from ..tree_shake.symbol_table import SymbolTable
 from ..tree_shake.syntax import BRACED, NAME, PARENS, without_attributes
-
-EMPTY_BODY = "{ for (;;); }"  # valid for every return type, on the host and the device
+from .device_calls import EMPTY_BODY
 
 _HOST, _DEVICE = (rf"__attribute__\(\({space}\)\)" for space in ("host", "device"))
 # Code that runs on both sides is left as it is for the host, so it is host code here.

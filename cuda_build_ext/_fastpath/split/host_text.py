@@ -21,11 +21,6 @@ _DIRECTIVE = re.compile(r"\n#[^\n]*")
 _NOT_FOR_GCC = re.compile(
     r'\n(?:[ \t]*#pragma\s+(?:unroll|nv_|diag_|hd_warning)[^\n]*|(# \d+ "[^\n]*") [12]\b)'
 )
-_DEVICE_STUB = re.compile(
-    r"(__attribute__\(\(unused\)\)(?:(?!inline)[^;{}])*)?\{(?=int volatile ___ = 1;)"
-)
-_REFUSED = 'error("the host calls a __device__ function")'
-_DEVICE_ONLY = "__cuda_build_ext_device_only"
 
 
 def for_gcc(unit: str, code: str, start: int, end: int) -> str:
@@ -68,20 +63,3 @@ def _launches(text: str, code: str) -> Iterator[tuple[int, int, str]]:
             f")) ? (void)0 : {on_one_line}{lines_of(closing)}",
         )
         yield arguments.end(), arguments.end(), ")"
-
-
-def forbid_device_calls(from_cudafe: str) -> str:
-    """Have GCC refuse a call to a device function, whose host version only ends the process.
-
-    An inline one is emitted only if it is called. Any other is always emitted, so it gets the
-    attribute itself.
-    """
-
-    def marked(stub: re.Match[str]) -> str:
-        if stub[1]:
-            return f"__attribute__((noinline, noclone, {_REFUSED})) {stub[0]}"
-        return f"{{{_DEVICE_ONLY}(); "
-
-    declaration = f'extern "C" __attribute__(({_REFUSED})) void {_DEVICE_ONLY}();\n'
-    first, _, rest = _DEVICE_STUB.sub(marked, from_cudafe).partition("\n")
-    return f"{first}\n{declaration}{first}\n{rest}"

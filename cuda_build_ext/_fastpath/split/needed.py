@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Collection
+from collections.abc import Set
 
 from ..tree_shake import parser
 from ..tree_shake.declaration import Declaration, Kind
@@ -19,10 +19,10 @@ _DECLARES_NOTHING = re.compile(r"\s*(?:using\b[^;]*\boperator\b|(?:extern\s+)?te
 
 
 def needed_by(
-    cuda: Collection[Declaration], table: SymbolTable
+    cuda: Set[Declaration], users: Set[Declaration], table: SymbolTable
 ) -> dict[Declaration, list[Declaration]]:
     """Each needed declaration, with those of its functions whose bodies aren't needed."""
-    search = _Search(cuda, table)
+    search = _Search(cuda, users, table)
     search.run()
     return search.needed
 
@@ -30,9 +30,9 @@ def needed_by(
 class _Search:
     """Classes are kept whole. Of a function, only the signature is followed where that will do."""
 
-    def __init__(self, cuda: Collection[Declaration], table: SymbolTable) -> None:
+    def __init__(self, cuda: Set[Declaration], users: Set[Declaration], table: SymbolTable) -> None:
         self.needed: dict[Declaration, list[Declaration]] = {}
-        self._cuda, self._table = cuda, table
+        self._cuda, self._users, self._table = cuda, users, table
         self._unread: list[Declaration] = []
         self._waiting: set[Declaration] = set()  # for the types that they are about
         self._types_of = functools.cache(self._read_types)
@@ -82,12 +82,14 @@ class _Search:
         opened, aliases = used.namespaces()
         table.add_aliases(aliases)
         visible = table.visible_from({*found.scope, *found.qualifiers, *opened})
-        is_callable = found.kind is Kind.ALIAS
+        # cudafe++ may qualify a call by the overload that it chose, so it must see them all.
+        called = used.calls() if found in self._cuda and found in self._users else ()
         for chain in used.chains():
+            # Any other bare name is often a parameter's, that happens to be one of torch's too.
+            is_meant = len(chain) > 1 or found.kind is Kind.ALIAS or chain[0] in called
             for entity in table.resolve(chain, visible):
                 for named in entity.declarations:
-                    # A bare name is often a parameter's, that happens to be one of torch's too.
-                    if not named.subject or len(chain) > 1 or is_callable:
+                    if is_meant or not named.subject:
                         self._keep(named)
                     else:
                         self._waiting.add(named)

@@ -55,28 +55,28 @@ def mask(unit: str) -> str:
 
 def split(unit: str, folders: Folders) -> list[Region]:
     """Cut at the line markers where the owner changes."""
-
-    @functools.cache
-    def owner_of(spelled: str, includer: Owner) -> Owner:
-        path = _unescape(spelled)
-        if folders.is_torchs(path):
-            return Owner.TORCH
-        is_library = folders.is_a_librarys(path, from_library=includer is Owner.LIBRARY)
-        return Owner.LIBRARY if is_library else Owner.USER
-
     regions = []
     stack, start = [Owner.USER], 0
     # Other markers only give a line its number. One from a `#line` may name any file at all.
     for marker in _LINE_MARKER.finditer(unit):
         before = stack[-1]
         if marker[2] == " 1":
-            stack.append(owner_of(marker[1], before))
+            stack.append(_owner_of(marker[1], before, folders))
         elif marker[2] and len(stack) > 1:
             stack.pop()
         if stack[-1] is not before:
             regions.append(Region(before, start, marker.start()))
             start = marker.start()
     return [*regions, Region(stack[-1], start, len(unit))]
+
+
+@functools.cache
+def _owner_of(spelled: str, includer: Owner, folders: Folders) -> Owner:
+    path = _unescape(spelled)
+    if folders.is_torchs(path):
+        return Owner.TORCH
+    is_library = folders.is_a_librarys(path, from_library=includer is Owner.LIBRARY)
+    return Owner.LIBRARY if is_library else Owner.USER
 
 
 class Places:
