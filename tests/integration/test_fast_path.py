@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from mini_torch import Mini
-from projects import PACKAGES, Project, call, cuobjdump, function, kernel, run, section
+from projects import PACKAGES, Project, call, cuobjdump, function, kernel, load_copy, run, section
 
 from cuda_build_ext import BuildError
 from cuda_build_ext._fastpath import eligibility
@@ -155,7 +155,8 @@ def test_torchs_own_traps_and_mainstream_apis(project):
     assert not re.search("the plain way|no fast path", output)
     assert re.findall(r"(\w+).cpp is compiled with all of torch's headers", output) == ["type_id"]
     names.remove("own_symbol_defined")
-    assert {name: call(project.library(), name) for name in names} == dict.fromkeys(names, 1)
+    library = load_copy(project.library())  # once, as torch aborts if operators are defined twice
+    assert {name: getattr(library, name)() for name in names} == dict.fromkeys(names, 1)
 
 
 def test_a_macro_that_breaks_only_unused_code_is_no_error_except_to_verify(project):

@@ -82,14 +82,18 @@ def _load_dependencies():
     import torch  # noqa: F401
 
 
-def call(library, name="value", returns=ctypes.c_int):
+def load_copy(library):
     """Load a private copy: the loader would answer from a file that it has seen before."""
     _load_dependencies()
     with tempfile.NamedTemporaryFile(suffix=".so") as copy:
         shutil.copyfile(library, copy.name)
-        loaded = getattr(ctypes.CDLL(copy.name), name)
-        loaded.restype = returns
-        return loaded()
+        return ctypes.CDLL(copy.name)
+
+
+def call(library, name="value", returns=ctypes.c_int):
+    loaded = getattr(load_copy(library), name)
+    loaded.restype = returns
+    return loaded()
 
 
 class Project:

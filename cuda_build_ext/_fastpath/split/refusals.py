@@ -25,6 +25,7 @@ _SYMBOL_CALL = re.compile(rf"\bcuda\w*Symbol\w*\s*{PARENS}")
 _RAW_STRING = re.compile(r'R(?=("([^\s()\\]{0,16})\(.*?\)\2"))', re.DOTALL)
 _ASSERTION = re.compile(rf"__assert_fail\s*{PARENS}")
 _OWN_LINE = re.compile(r"__builtin_LINE|current(?<!\wcurrent)\s*\(\s*\)")
+_ANY_LINE = re.compile(r"__builtin_LINE|::\s*current\s*\(\s*\)")
 # The parameters of `SourceLocation::current`, whose defaults count only where it is called.
 _CURRENT = re.compile(rf"current\s*\((?!\s*\))(?:[^()]|{PARENS})*\)")
 
@@ -78,7 +79,7 @@ def sees_its_lines(unit: str, code: str, own: str) -> bool:
     """Whether line numbers or blank lines can reach the program, other than through `__LINE__`."""
     return (
         "__builtin_LINE" in own
-        or _OWN_LINE.search(_ASSERTION.sub("", _CURRENT.sub("", code))) is not None
+        or _ANY_LINE.search(_ASSERTION.sub("", _CURRENT.sub("", code))) is not None
         or any("\n" in literal for literal in _raw_strings(unit))
     )
 
