@@ -75,13 +75,15 @@ class IncludeScan:
         """
         builtin = list(filter(os.path.isabs, self.command.compiler.include_dirs))
         vendors: list[str] = []
+        installed = list(builtin)
         if framework := self.framework:
-            vendors += [*framework.include_dirs, *framework.cuda_include_dirs]
+            vendors += [*framework.own_header_dirs, *framework.cuda_include_dirs]
+            installed += framework.include_dirs
         if toolkit := self.toolkit:
             vendors += [*toolkit.include_dirs, *toolkit.system_include_dirs]
         trusted = [f for f in vendors if not (f in builtin or os.path.isdir(f"{f}/../conda-meta"))]
         trusted += [f for f in builtin if _COMPILERS_OWN.search(os.path.normpath(f) + "/")]
-        return _prefixes([*vendors, *builtin]), _prefixes(trusted)
+        return _prefixes([*vendors, *installed]), _prefixes(trusted)
 
     def _as_searched(self, read: Sequence[str], trusted: tuple[str, ...]) -> list[str]:
         """Undo GCC's resolving of the links on the way to a trusted system folder.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 import re
 
 from .._model.gcc_args import Trait, first_with, values_with
@@ -15,6 +16,7 @@ CHECKED_RELEASES = frozenset(
 )
 # Those whose headers have passed tests/integration/test_differential.py.
 CHECKED_TORCH_RELEASES = frozenset(Release(2, minor) for minor in range(4, 17))
+CHECKED_MACHINE = "x86_64"
 CXX_SUFFIXES = (".cpp", ".cc", ".cxx")
 
 
@@ -22,15 +24,21 @@ def could_gain(command: CompileCommand, plan: BuildPlan) -> bool:
     """Whether it is a CUDA source, or a C++ source that can see torch's headers."""
     if command.toolkit:
         return True
-    headers = plan.framework and plan.framework.tree_shaken_headers
+    framework = plan.framework
+    if not (framework and framework.tree_shaken_headers and command.source.endswith(CXX_SUFFIXES)):
+        return False
     searched = values_with(Trait.SEARCH_PATH, command.options)
-    folders = (os.path.abspath(os.path.join(plan.root, folder)) for folder in searched)
-    is_cxx = command.source.endswith(CXX_SUFFIXES)
-    return bool(is_cxx and headers and os.path.abspath(headers) in folders)
+    folders = {os.path.abspath(os.path.join(plan.root, folder)) for folder in searched}
+    # conda has every source search the folder that torch shares, so that one tells nothing.
+    is_shared = bool(framework.own_subfolders)
+    signs = framework.own_header_dirs if is_shared else [framework.tree_shaken_headers]
+    return not folders.isdisjoint(map(os.path.abspath, signs))
 
 
 def reason_to_avoid(command: CompileCommand) -> str | None:
     """Why the source must be compiled the plain way, if it must."""
+    if (machine := platform.machine()) != CHECKED_MACHINE:
+        return f"it has not been checked on {machine}"
     if command.compiler.family != "gcc":
         return "the host compiler is not GCC"
     if command.toolkit and command.toolkit.release not in CHECKED_RELEASES:

@@ -23,6 +23,8 @@ class Folders:
     # Folders that those share with whatever else is installed, such as /usr/include. A header there
     # counts as a library's only when one of the known libraries includes it.
     shared: tuple[str, ...] = ()
+    # Where other packages install into `torch` too, only these of its subfolders are torch's.
+    torch_subfolders: tuple[str, ...] = ()
 
     def is_torchs(self, path: str) -> bool:
         return _as_prefix(path).startswith(self._prefixes[0])
@@ -33,7 +35,9 @@ class Folders:
 
     @cached_property
     def _prefixes(self) -> list[tuple[str, ...]]:
-        return [_spellings(group) for group in ([self.torch], self.libraries, self.shared)]
+        inside = [os.path.join(self.torch, name) for name in self.torch_subfolders if self.torch]
+        groups = (inside or [self.torch], self.libraries, self.shared)
+        return [_spellings(group) for group in groups]
 
 
 def find_folders(
@@ -55,7 +59,9 @@ def find_folders(
         ),
         os.path.join(python, "Python.h"),
     )
-    return Folders(torch, libraries, (*shared, python))
+    return Folders(
+        torch, libraries, (*shared, python), framework.own_subfolders if framework else ()
+    )
 
 
 def _as_prefix(path: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -103,6 +104,8 @@ class Framework:
     oldest_python: str = ""  # as a value for Py_LIMITED_API
     # The folder whose headers the fast path may tree-shake.
     tree_shaken_headers: str = ""
+    # Where other packages install into that folder too: the subfolders that are the framework's.
+    own_subfolders: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"
@@ -110,6 +113,15 @@ class Framework:
     @property
     def release(self) -> Release:
         return Release(*map(int, re.findall(r"\d+", self.version)[:2]))
+
+    @property
+    def own_header_dirs(self) -> tuple[str, ...]:
+        """The folders that hold its headers and no other package's."""
+        top = self.tree_shaken_headers
+        if not self.own_subfolders:
+            return self.include_dirs
+        inside = (os.path.join(top, name) for name in self.own_subfolders)
+        return (*inside, *(folder for folder in self.include_dirs if folder != top))
 
     @property
     def has_cxx11_abi(self) -> bool:

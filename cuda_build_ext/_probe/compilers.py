@@ -11,7 +11,7 @@ from .._config.environment import Environment
 from .._model.compiler_command import split_command
 from .._model.release import Release
 from .._model.toolchain import Compiler, Toolkit, Unusable
-from .locations import find_programs, is_compiler_cache, search_path
+from .locations import conda_prefixes, find_programs, is_compiler_cache, search_path
 from .process import run_capture
 from .wrappers import wrapper_script
 
@@ -94,6 +94,7 @@ def _files_named(word: str, environment: Environment) -> list[str]:
 def installed(environment: Environment, toolkit: Toolkit | None) -> Iterator[str]:
     """Yield the path of the default C++ compiler, and then those of the others, newest first."""
     folders = search_path(environment) + ([os.path.join(toolkit.root, "bin")] if toolkit else [])
+    folders += [os.path.join(prefix, "bin") for prefix in conda_prefixes(environment)]
 
     def matching(pattern: str) -> list[str]:
         paths = [

@@ -47,6 +47,16 @@ def find_programs(name: str, environment: Environment) -> list[str]:
     ]
 
 
+def conda_prefixes(environment: Environment, framework_root: str | None = None) -> list[str]:
+    """List the folders that may be conda environments: the active one, Python's and torch's."""
+    # A virtual environment, such as an isolated build's, hides the one that it was made from.
+    hidden = [sys.base_prefix]
+    if framework_root:  # in PREFIX/lib/python3.N/site-packages
+        hidden.append(os.path.normpath(os.path.join(framework_root, *[os.pardir] * 4)))
+    hidden = [prefix for prefix in hidden if os.path.isdir(os.path.join(prefix, "conda-meta"))]
+    return list(dict.fromkeys(filter(None, (environment.get("CONDA_PREFIX"), sys.prefix, *hidden))))
+
+
 def nvcc_candidates(
     environment: Environment, framework_root: str | None, in_system: bool
 ) -> Iterator[tuple[str, str]]:
@@ -56,7 +66,7 @@ def nvcc_candidates(
     for site in [*sys.path, *([os.path.dirname(framework_root)] if framework_root else [])]:
         for path in sorted(glob.glob(f"{glob.escape(site or '.')}/nvidia/cu*/bin/{NVCC}")):
             yield os.path.abspath(path), "NVIDIA's wheels"
-    for prefix in filter(None, (environment.get("CONDA_PREFIX"), sys.prefix)):
+    for prefix in conda_prefixes(environment, framework_root):
         for folder in ("bin", "Library/bin"):
             yield os.path.join(prefix, folder, NVCC), "the conda environment"
     for pattern, origin in SYSTEM_LAYOUTS if in_system else ():

@@ -17,6 +17,7 @@ from .._model.errors import BuildError
 from .._model.release import Release
 from .._model.toolchain import Framework
 from .process import read_text, run_capture
+from .torch_layout import layout_of
 
 USUAL_NVCC_FLAGS = (
     "-D__CUDA_NO_HALF_OPERATORS__",
@@ -44,7 +45,13 @@ def torch_folder() -> Path | None:
     except (ImportError, ValueError):
         return None
     folder = Path(spec.origin).absolute().parent if spec and spec.origin else None
-    return folder if folder and (folder / "version.py").is_file() else None
+    return folder if folder and _version_file(folder).is_file() else None
+
+
+def _version_file(folder: Path) -> Path:
+    """torch's build generates this file, so an editable install may keep it with the libraries."""
+    usual = folder / "version.py"
+    return usual if usual.is_file() else layout_of(folder).package / "version.py"
 
 
 def nvcc_flags() -> tuple[str, ...]:
@@ -53,37 +60,34 @@ def nvcc_flags() -> tuple[str, ...]:
     return tuple(getattr(builder, "COMMON_NVCC_FLAGS", USUAL_NVCC_FLAGS))
 
 
-def include_dirs(folder: Path) -> tuple[str, ...]:
-    return str(folder / "include"), str(folder / "include/torch/csrc/api/include")
-
-
 def read(folder: Path, environment: Environment, cache_folder: str | None = None) -> Framework:
     """Describe the torch in `folder`. `cache_folder` keeps what only a running torch can tell."""
-    version_file = read_text(folder / "version.py")
-    about = dict(re.findall(r"^(\w+)[^=\n]*= ['\"](.*)['\"]", version_file, re.M))
+    layout, version_file = layout_of(folder), _version_file(folder)
+    about = dict(re.findall(r"^(\w+)[^=\n]*= ['\"](.*)['\"]", read_text(version_file), re.M))
     if "__version__" not in about:
-        raise BuildError(f"{folder / 'version.py'} names no version", fix="reinstall torch")
+        raise BuildError(f"{version_file} names no version", fix="reinstall torch")
     cuda = Release.parse(about["cuda"]) if about.get("cuda") else None
     builder = read_text(folder / "utils/cpp_extension.py")
     oldest_python = re.search(r'^min_supported_cpython = "(\w+)"', builder, re.MULTILINE)
-    wheels = _nvidia_wheels(folder, cuda)
+    wheels = _nvidia_wheels(layout.package, cuda)
     return Framework(
         name="torch",
         version=about["__version__"],
-        root=str(folder),
+        root=str(layout.package),
         cuda=cuda,
-        cxx_standard=_cxx_standard(folder, builder),
-        include_dirs=include_dirs(folder),
-        library_dirs=(str(folder / "lib"),),
+        cxx_standard=_cxx_standard(layout.package, builder),
+        include_dirs=layout.include_dirs,
+        library_dirs=(str(layout.library_dir),),
         defines=_abi_defines(folder, builder, environment, cache_folder),
         nvcc_flags=nvcc_flags(),
-        archs=_built_for(folder),
+        archs=_built_for(layout.headers),
         cuda_include_dirs=tuple(filter(os.path.isdir, (str(top / "include") for top in wheels))),
         cuda_library_dirs=tuple(filter(os.path.isdir, (str(top / "lib") for top in wheels))),
         revision=about.get("git_version", ""),
         is_rocm=bool(about.get("hip")),
         oldest_python=oldest_python[1] if oldest_python else "0x03090000",
-        tree_shaken_headers=str(folder / "include"),
+        tree_shaken_headers=str(layout.headers),
+        own_subfolders=layout.own_subfolders,
     )
 
 
@@ -96,9 +100,9 @@ def _cxx_standard(folder: Path, builder: str) -> int:
     return int(max(named, key=named.count, default=17))
 
 
-def _built_for(folder: Path) -> tuple[Arch, ...]:
+def _built_for(headers: Path) -> tuple[Arch, ...]:
     """Read the targets that torch was compiled for."""
-    config = read_text(folder / "include/ATen/cuda/CUDAConfig.h")
+    config = read_text(headers / "ATen/cuda/CUDAConfig.h")
     flags = re.search(r"#define NVCC_FLAGS_EXTRA .*", config)
     numbers = re.findall(r"(?:sm|compute)_(\d{2,3})", flags[0] if flags else "")
     return canonical(map(Arch.from_number, numbers))
@@ -122,7 +126,7 @@ def _abi_defines(
     """
     if sys.platform != "linux" or not re.search("-D_GLIBCXX_USE_CXX11_ABI|-DPYBIND11_", builder):
         return ()
-    status = (folder / "version.py").stat()
+    status = _version_file(folder).stat()
     identity = f"{folder} {status.st_ino} {status.st_ctime_ns}".encode(errors="surrogateescape")
     note = Path(cache_folder or os.devnull, hashlib.sha256(identity).hexdigest())
     with contextlib.suppress(OSError, ValueError, TypeError):

@@ -9,7 +9,8 @@ from typing import Any
 
 from setuptools import Extension
 
-from .._probe.torch_install import include_dirs, torch_folder
+from .._probe.torch_install import torch_folder
+from .._probe.torch_layout import layout_of
 
 CUDA_LIBRARIES = ("cudart", "c10_cuda", "torch_cuda")
 Sources = Iterable[str | os.PathLike[str]]
@@ -61,11 +62,12 @@ def _extension(name: str, sources: Sources, *args: Any, **kwargs: Any) -> TorchE
     extension.language = "c++"
     # Callers often share one list between extensions, so these make new lists.
     folder = torch_folder()
-    extension.include_dirs = [*extension.include_dirs, *(include_dirs(folder) if folder else ())]
-    extension.library_dirs = [*extension.library_dirs, *([str(folder / "lib")] if folder else ())]
+    torch = layout_of(folder) if folder else None
+    extension.include_dirs = [*extension.include_dirs, *(torch.include_dirs if torch else ())]
+    extension.library_dirs = [*extension.library_dirs, *([str(torch.library_dir)] if torch else ())]
     extension.libraries = [*extension.libraries, "c10", "torch", "torch_cpu"]
     if not extension.py_limited_api:
         extension.libraries.append("torch_python")
-    if sys.platform == "win32" and folder and (folder / "lib" / "sleef.lib").exists():
+    if sys.platform == "win32" and torch and (torch.library_dir / "sleef.lib").exists():
         extension.libraries.append("sleef")
     return extension

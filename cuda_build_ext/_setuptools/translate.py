@@ -138,7 +138,7 @@ def uses_torch(
         return False
     # torch's builder gives its CUDA flags to every .cu file, so such a file may rely on them.
     has_cuda = torch.cuda is not None and uses_cuda(sources)
-    return has_cuda or not set(torch.include_dirs).isdisjoint(include_dirs)
+    return has_cuda or not set(torch.own_header_dirs).isdisjoint(include_dirs)
 
 
 def _torchs_guess_at_the_toolkit() -> tuple[str, ...]:
