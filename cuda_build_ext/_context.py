@@ -78,12 +78,12 @@ class BuildContext:
 
     @cached_property
     def compiler_chooser(self) -> CompilerChooser:
-        describe = cache(partial(compilers.describe, self.environment, self._script_folders))
+        describe = cache(partial(compilers.describe, self.environment, self.script_folders))
         installed = partial(compilers.installed, self.environment)
         return CompilerChooser(self.environment, describe, installed, self.reporter)
 
-    def _script_folders(self) -> Iterator[str]:
-        """Yield folders for scripts that the build runs: a lasting one first, if it is safe."""
+    def script_folders(self) -> Iterator[str]:
+        """Yield folders for a build's scripts and stubs: a lasting one first, if it is safe."""
         top = self.settings.cache_dir
         if self.settings.cache and top and permissions.unsafe_reason(top) is None:
             store = Store(top)

@@ -22,6 +22,7 @@ from .._setuptools import import_check, torch_fallback
 from .._setuptools.build_ext import BuildExtension
 from .._setuptools.outputs import Outputs, package_folders
 from . import metadata
+from .generate import hiding_generated_folders
 from .project import Built, Project, Purpose
 
 
@@ -39,6 +40,8 @@ def install(project: Project) -> None:
         set_default("egg_info", "egg_base", project.scratch)
     if tag := metadata.abi3_tag(project.extensions, project.context.framework):
         set_default("bdist_wheel", "py_limited_api", tag)
+    with hiding_generated_folders():
+        distribution.set_defaults()  # which discovers the packages
     _leave_out_in_place_files(project)
     if project.extensions:
         builders = _builder_bases(distribution.get_command_class("build_ext"))
@@ -60,7 +63,6 @@ def finish(project: Project) -> None:
 def _leave_out_in_place_files(project: Project) -> None:
     """Keep the libraries and import checks of editable installs out of packages and their data."""
     distribution = project.distribution
-    distribution.set_defaults()
     folders = package_folders(distribution)
     libraries = list(Outputs.in_source_tree(distribution, project.context.reporter).intact())
     checks = filter(import_check.is_import_check, map(import_check.path_for, libraries))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -15,10 +14,11 @@ from .._config.declared import DeclaredExtension
 from .._context import BuildContext
 from .._model.errors import SettingError
 from .._model.release import Release
-from .._model.spec import uses_cuda
+from .._model.spec import is_cuda_library, uses_cuda
+from .._probe.missing_files import empty_submodule, set_cause
 from .._setuptools.extension import CppExtension, CUDAExtension
+from .generate import files_named, generate
 
-_CUDA_LIBRARY = re.compile(r"cu(?:da|blas|sparse|solver|fft|rand)")
 _FIRST_STABLE_TORCH = Release(2, 9)
 
 
@@ -26,18 +26,21 @@ def make_extension(
     declared: DeclaredExtension, context: BuildContext, *, for_cpu: bool
 ) -> Extension:
     """Make one extension, with its globs expanded. `for_cpu` picks its CPU variant, if any."""
+    generate(declared, context)
     variants = [*declared.sources, *(declared.cpu.sources if declared.cpu else ())]
     every_source = _expand(variants, declared.name, "sources")
     if for_cpu and declared.cpu:
         declared = replace(declared, **vars(declared.cpu), source_archs=())
     sources = _expand(declared.sources, declared.name, "sources")
-    is_cuda = uses_cuda(sources) or any(map(_CUDA_LIBRARY.match, declared.libraries))
+    is_cuda = uses_cuda(sources) or any(map(is_cuda_library, declared.libraries))
     defines = [*declared.defines, *_abi_defines(declared, context, is_cuda=is_cuda)]
     macros = [define.partition("=") for define in defines]
     extension: Any = (CUDAExtension if is_cuda else CppExtension)(
         declared.name,
         sources,
         include_dirs=[_existing_folder(folder, declared.name) for folder in declared.include_dirs],
+        include_packages=declared.include_packages,
+        openmp=declared.openmp,
         define_macros=[(name, value if sign else None) for name, sign, value in macros],
         libraries=list(declared.libraries),
         library_dirs=list(declared.library_dirs),
@@ -52,7 +55,7 @@ def make_extension(
     )
     extension.archs = declared.archs
     extension.source_archs = _source_archs(declared, sources)
-    extension.other_sources = every_source
+    extension.other_sources = [*every_source, *files_named(declared)]
     return extension  # type: ignore[no-any-return]
 
 
@@ -65,9 +68,8 @@ def _expand(patterns: Iterable[str], name: str, what: str) -> list[str]:
                 break
         else:
             fix = f'write "{pattern.rstrip("/")}/*.cu"' if os.path.isdir(pattern) else ""
-            raise SettingError(
-                f"pyproject.toml: {name}: {what}: no file matches {pattern!r}", fix=fix
-            )
+            summary = f"pyproject.toml: {name}: {what}: no file matches {pattern!r}"
+            raise set_cause(SettingError(summary, fix=fix), empty_submodule([pattern]))
         found += map(os.path.normpath, matches)
     return list(dict.fromkeys(found))
 
@@ -77,7 +79,8 @@ def _existing_folder(folder: str, name: str) -> str:
     for spelled in (folder, folder.replace("\\", "/")):
         if os.path.isdir(spelled):
             return spelled
-    raise SettingError(f"pyproject.toml: {name}: include-dirs: {folder!r} is not a folder")
+    summary = f"pyproject.toml: {name}: include-dirs: {folder!r} is not a folder"
+    raise set_cause(SettingError(summary), empty_submodule([folder]))
 
 
 def _source_archs(declared: DeclaredExtension, sources: list[str]) -> dict[str, str]:

@@ -10,6 +10,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -20,8 +21,10 @@ from .._config.environment import Environment
 from .._config.read import read_settings
 from .._context import BuildContext
 from .._model.compiler_command import split_command
+from .._model.errors import BuildError
 from .._setuptools import torch_changes
 from .._setuptools.compiler_changes import is_from
+from .._setuptools.dependencies import package_include_dirs
 from .._setuptools.outputs import file_digest
 from . import native_inputs
 
@@ -67,8 +70,8 @@ def read(distribution: Any, context: BuildContext) -> WheelInputs:
         return WheelInputs({}, "", why)
     try:
         return _hash(distribution, context)
-    except (OSError, errors.BaseError) as error:  # the build reports it, if it matters
-        return WheelInputs({}, "", str(error))
+    except (OSError, errors.BaseError, BuildError) as error:  # the build reports it, if it matters
+        return WheelInputs({}, "", str(error).partition("\n")[0])
 
 
 def _hash(distribution: Any, context: BuildContext) -> WheelInputs:
@@ -89,7 +92,7 @@ def _hash(distribution: Any, context: BuildContext) -> WheelInputs:
         distribution.entry_points,
         distribution.ext_package,
         commands,
-        [_options_of(extension) for extension in extensions],
+        [_options_of(extension, context) for extension in extensions],
         variables,
         context.framework and context.framework.nvcc_flags,
         [settings.import_check, settings.force_archs, declared.archs, declared.min_cuda],
@@ -182,11 +185,19 @@ def _as_flags(options: Mapping[str, object]) -> list[str]:
     return flags
 
 
-def _options_of(extension: Extension) -> dict[str, object]:
+def _options_of(extension: Extension, context: BuildContext) -> dict[str, object]:
     options = {key: value for key, value in vars(extension).items() if not key.startswith("_")}
+    options["package_headers"] = list(map(_tree_digest, package_include_dirs(extension, context)))
     return options | {
         key: _own_folders(getattr(extension, key)) for key in ("include_dirs", "library_dirs")
     }
+
+
+def _tree_digest(top: str) -> str:
+    """Hash the names and contents of the files in a folder, wherever that lies."""
+    paths = (path for path in Path(top).rglob("*") if "__pycache__" not in path.parts)
+    files = sorted(str(path) for path in paths if path.is_file())
+    return digest_of([[os.path.relpath(path, top), file_digest(path)] for path in files])
 
 
 def _own_folders(folders: list[str]) -> list[str]:

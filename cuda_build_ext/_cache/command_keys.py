@@ -12,6 +12,7 @@ from .._model.gcc_args import Option, Trait, first_with
 from .._model.plan import CompileCommand, ExtensionPlan
 from .._model.toolchain import Framework, Toolkit
 from .._plan.flags import flags_without_threads, needs_wrapper_source
+from .._probe.build_environment import isolated_root
 from .._probe.locations import find_programs
 from .._probe.resources import cpu_identity
 from . import keys
@@ -19,6 +20,7 @@ from .keys import Key
 from .manifest import Files, UncacheableError
 
 _TOOLKIT_PLACEHOLDER = "\0toolkit/"
+_ISOLATED_PLACEHOLDER = "\0isolated/"
 _BEFORE_PATH = re.compile(r"^(?:-l:?|:|-[ILTRYB]|-isystem|-iquote|-idirafter)")
 
 
@@ -76,7 +78,10 @@ class CommandKeys:
         digests = {path: self.files.digest(path) or "" for part in inputs for path in inputs[part]}
         parts |= {part: [parts.get(part), *map(digests.get, inputs[part])] for part in inputs}
         framework = f"{self.framework.version} {self.framework.revision}" if self.framework else ""
-        variables = self.environment.read_by_compilers()
+        variables = {
+            variable: with_placeholders(value, None)
+            for variable, value in self.environment.read_by_compilers().items()
+        }
         return keys.make_key(name, framework, variables, parts)._replace(files=digests)
 
     def _named_files(self, flags: Iterable[str]) -> list[str]:
@@ -102,7 +107,7 @@ def possible_paths(flags: Iterable[str]) -> list[str]:
 
 def _folder_set(folders: Iterable[str], toolkit: Toolkit | None) -> list[str]:
     """A compiler's own folders, which tell two copies of it apart."""
-    return sorted({without_toolkit_root(folder, toolkit) for folder in folders})
+    return sorted({with_placeholders(folder, toolkit) for folder in folders})
 
 
 def _flag_parts(
@@ -112,24 +117,25 @@ def _flag_parts(
     if flag := first_with(Trait.UNTRACKED, options):
         raise UncacheableError(f"it has the flag {flag}")
     return {
-        keys.FLAGS: [without_toolkit_root(flag, toolkit) for flag in flags],
+        keys.FLAGS: [with_placeholders(flag, toolkit) for flag in flags],
         keys.CPU: any(option.name.endswith("=native") for option in options) and cpu_identity(),
     }
 
 
-def without_toolkit_root(text: str, toolkit: Toolkit | None) -> str:
-    """Put a placeholder for the toolkit's folder in a path or flag.
+def with_placeholders(text: str, toolkit: Toolkit | None) -> str:
+    """Put placeholders in a path or flag, for the folders of the toolkit and of an isolated build.
 
-    An isolated build installs the toolkit in a new folder each time, and should still hit.
+    Such a build installs its requirements in a new folder each time, and should still hit.
     """
-    if toolkit is None or toolkit.root == "/usr":
-        return text
-    for flag in ("", "-I", "-L"):
-        if text.startswith(prefix := f"{flag}{toolkit.root}/"):
-            return flag + _TOOLKIT_PLACEHOLDER + text[len(prefix) :]
-    return text
+    if toolkit is not None and toolkit.root != "/usr":
+        for flag in ("", "-I", "-L"):
+            if text.startswith(prefix := f"{flag}{toolkit.root}/"):
+                return flag + _TOOLKIT_PLACEHOLDER + text[len(prefix) :]
+    root = isolated_root()
+    return text.replace(f"{root}/", _ISOLATED_PLACEHOLDER) if root else text
 
 
-def with_toolkit_root(text: str, toolkit: Toolkit | None) -> str:
-    """Undo `without_toolkit_root`."""
+def without_placeholders(text: str, toolkit: Toolkit | None) -> str:
+    """Undo `with_placeholders`. With no isolated build, none of that one's files exist."""
+    text = text.replace(_ISOLATED_PLACEHOLDER, f"{isolated_root() or os.devnull}/")
     return text.replace(_TOOLKIT_PLACEHOLDER, f"{toolkit.root}/") if toolkit else text

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._model.toolchain import Toolkit
-from .command_keys import with_toolkit_root, without_toolkit_root
+from .command_keys import with_placeholders, without_placeholders
 from .file_hashes import FileHashes
 from .keys import Key
 from .manifest import Files, Manifest
@@ -50,7 +50,7 @@ class CacheLookup:
         return misses[0] if misses else Miss(self._what_changed(key))
 
     def _check(self, stored: dict[str, Any], toolkit: Toolkit | None) -> Manifest | Miss:
-        manifest = Manifest(**stored).map_paths(partial(with_toolkit_root, toolkit=toolkit))
+        manifest = Manifest(**stored).map_paths(partial(without_placeholders, toolkit=toolkit))
         stale_reason = self.files.stale_reason(manifest)
         return Miss(stale_reason) if stale_reason else manifest
 
@@ -65,7 +65,7 @@ class CacheLookup:
 
     def keep(self, kind: str, key: Key, toolkit: Toolkit | None, result: CachedResult) -> None:
         """Store a result with its last manifest. The others become entries that results share."""
-        relocate = partial(without_toolkit_root, toolkit=toolkit)
+        relocate = partial(with_placeholders, toolkit=toolkit)
         *common, own = (vars(manifest.map_paths(relocate)) for manifest in result.manifests)
         digests = list(map(digest_of, common))
         for digest, stored in zip(digests, common, strict=True):

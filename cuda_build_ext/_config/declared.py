@@ -47,13 +47,20 @@ class DeclaredExtension:
     name: str = key("", TEXT, "The module's dotted name. Required.")
     sources: tuple[str, ...] = key((), TEXTS, "Files or globs; `**` matches folders. Required.")
     include_dirs: tuple[str, ...] = key((), TEXTS, "Folders to search for headers.")
+    include_packages: tuple[str, ...] = key(
+        (), TEXTS, "Installed Python packages whose headers it uses, such as `nvidia-cutlass`."
+    )
     defines: tuple[str, ...] = key((), DEFINES, "`NAME` or `NAME=value`, for every source.")
-    libraries: tuple[str, ...] = key((), TEXTS, "Libraries to link, such as `cublas`.")
+    libraries: tuple[str, ...] = key((), TEXTS, "Libraries to link, such as `cuda` or `cudnn`.")
     library_dirs: tuple[str, ...] = key((), TEXTS, "Folders to search for libraries.")
     cxx_flags: tuple[str, ...] = key((), FLAGS, "For the C++ compiler.")
     nvcc_flags: tuple[str, ...] = key((), FLAGS, "For nvcc.")
     link_flags: tuple[str, ...] = key((), FLAGS, "For the linker.")
     depends: tuple[str, ...] = key((), TEXTS, "Further files or globs to ship and to rebuild on.")
+    generate: tuple[str, ...] = key(
+        (), FLAGS, "A command that writes sources or headers. It runs before globs are matched."
+    )
+    openmp: bool = key(False, SWITCH, "Use OpenMP, without which `at::parallel_for` is serial.")
     archs: str | None = key(None, ARCHS, "The targets that it needs. A user's list yields to them.")
     source_archs: tuple[tuple[str, str], ...] = key(
         (), ARCHS_BY_SOURCE, "Targets for the sources that match each glob. The first match counts."

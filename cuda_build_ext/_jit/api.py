@@ -30,6 +30,9 @@ def load(
     is_python_module: bool = True,
     is_standalone: bool = False,
     keep_intermediates: bool = True,
+    *,
+    include_packages: Strings = None,
+    openmp: bool = False,
 ) -> Any:
     """Compile source files and load the result, as `torch.utils.cpp_extension.load` does.
 
@@ -51,6 +54,8 @@ def load(
         is_python_module: Import the library. Otherwise it is loaded into `torch.ops`.
         is_standalone: Build an executable. This needs `is_python_module=False`.
         keep_intermediates: Accepted for compatibility. It has no effect.
+        include_packages: Installed Python packages whose headers it uses: `"nvidia-cutlass"`, say.
+        openmp: Compile and link with OpenMP, without which `at::parallel_for` is serial.
 
     Returns:
         The module. With `is_python_module=False`, the path of the library or executable.
@@ -60,7 +65,7 @@ def load(
         SettingError: An argument or a variable has a value that can't be used.
         BuildError: torch, a source or a compiler is missing.
     """
-    given = dict(locals())
+    given = _in_torchs_terms(locals())
     paths = absolute(sources)
     if with_sycl or any(path.endswith(".sycl") for path in paths) or needs_torchs_loader():
         return _call_torch("load", {**given, "sources": list(paths)})
@@ -87,6 +92,9 @@ def load_inline(
     keep_intermediates: bool = True,
     use_pch: bool = False,
     no_implicit_headers: bool = False,
+    *,
+    include_packages: Strings = None,
+    openmp: bool = False,
 ) -> Any:
     """Compile source strings and load the result, as torch's `load_inline` does.
 
@@ -102,7 +110,7 @@ def load_inline(
         use_pch: Accepted for compatibility. It has no effect.
         no_implicit_headers: Include no header before the sources.
     """
-    given = dict(locals())
+    given = _in_torchs_terms(locals())
     if with_sycl or sycl_sources or needs_torchs_loader():
         return _call_torch("load_inline", given)
     headers = [] if no_implicit_headers else [EXTENSION_HEADER]
@@ -113,6 +121,21 @@ def load_inline(
     # torch's loader compiles in that folder, so a header there is found.
     options = _options(given, *absolute(build_directory))
     return load_extension(name, (), inline, options, build_directory, verbose)
+
+
+def _in_torchs_terms(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace the arguments that torch's functions lack by the folders and flags that they mean."""
+    given = dict(arguments)
+    more: dict[str, Iterable[str]] = {}
+    if names := as_list(given.pop("include_packages")):
+        from .._probe import packages  # slow to import, so only for a load that needs it
+
+        more["extra_include_paths"] = packages.include_dirs(names, None)
+    if given.pop("openmp"):
+        from .._model.spec import openmp_flags
+
+        more["extra_cflags"], more["extra_cuda_cflags"], more["extra_ldflags"] = openmp_flags()
+    return given | {name: [*as_list(given[name]), *more[name]] for name in more}
 
 
 def _options(given: Mapping[str, Any], *more_includes: str) -> Options:

@@ -22,6 +22,7 @@ from .._model.nvcc_args import parse_nvcc_args
 from .._model.plan import ExtensionPlan
 from .._model.spec import BuildRequest, ExtensionSpec
 from .._model.toolchain import Framework, Gpu
+from .._probe.missing_files import empty_submodule, set_cause
 from .._select.targets import TARGET_OPTIONS
 from .._steps.diagnostics import write_error
 from .._steps.scratch import publish, temporary_folder
@@ -124,7 +125,8 @@ def _spec(request: JitRequest, context: BuildContext, output: str) -> ExtensionS
 def _source_folder(request: JitRequest, staging: str) -> str:
     """Return the folder to compile in. Inline sources are written into a new one."""
     if missing := [source for source in request.sources if not os.path.isfile(source)]:
-        raise BuildError(f"{request.name}: the source {missing[0]} does not exist")
+        error = BuildError(f"{request.name}: the source {missing[0]} does not exist")
+        raise set_cause(error, empty_submodule(missing[:1]))
     if not request.inline:
         return os.path.commonpath([os.path.dirname(source) for source in request.sources])
     os.mkdir(root := os.path.join(staging, "sources"))

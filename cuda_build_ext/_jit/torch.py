@@ -118,16 +118,23 @@ def _spec(
     name: str, options: Options, sources: tuple[str, ...], context: BuildContext
 ) -> ExtensionSpec:
     """Describe the extension with the macros and libraries that torch's loader would give it."""
-    from .._model.spec import ExtensionSpec, rpath_flags, uses_cuda
+    from .._model.spec import ExtensionSpec, is_cuda_library, rpath_flags, uses_cuda
 
     if uses_cuda(sources) and context.environment.get("PYTORCH_NVCC"):
         context.reporter.warn(
             "PYTORCH_NVCC is not used; set CUDACXX to choose nvcc, "
             "or CUDA_BUILD_EXT_LAUNCHER to run it through another program"
         )
+    if context.environment.get("TORCH_DONT_CHECK_COMPILER_ABI") not in (None, "0"):
+        context.reporter.notice(
+            "TORCH_DONT_CHECK_COMPILER_ABI has no effect here: "
+            "-allow-unsupported-compiler lifts nvcc's limit"
+        )
     torch = context.framework
+    linked = (flag[2:] for flag in options.ldflags if flag.startswith("-l"))
+    implies_cuda = options.with_cuda is None and any(map(is_cuda_library, linked))
     libraries = ["c10", "torch_cpu", "torch"]
-    if options.with_cuda or uses_cuda(sources):
+    if options.with_cuda or uses_cuda(sources) or (implies_cuda and torch and torch.cuda):
         libraries += ["c10_cuda", "torch_cuda", "cudart"]
     spec = partial(
         ExtensionSpec,

@@ -46,6 +46,10 @@ _HINTS = {
     r"libcudart\.so\.\d+: cannot open shared object": Diagnosis(
         "it was built for another major release of CUDA than this torch has", REINSTALL
     ),
+    r"libcuda\.so\.1: cannot open shared object": Diagnosis(
+        "it calls the driver API, and this machine has no NVIDIA driver",
+        "load it on a machine with a driver; for Docker, add --gpus all",
+    ),
     r"version .(?:GLIBCXX|CXXABI)_[\d.]+. not found": OLD_CXX_RUNTIME,
     r"no kernel image is available": Diagnosis(
         "the targets that it was built for don't cover this GPU",
@@ -85,6 +89,20 @@ _HINTS = {
     r"DeprecatedTypeProperties.*ScalarType": Diagnosis(
         "the source passes tensor.type() to AT_DISPATCH, an API that torch removed",
         f"write tensor.scalar_type() in its place; {_OLDER_TORCH}",
+    ),
+    r"\b(?:torch/(?:extension|torch|types|library|script|all|python)|ATen/ATen)\.h\b"
+    r".*(?:No such file|file not found)": Diagnosis(
+        "every torch has this header, so torch's include folders are missing from the command",
+        "make the extension with CppExtension or CUDAExtension",
+    ),
+    r"\bpybind11/\w+\.h.*(?:No such file|file not found)": Diagnosis(
+        "neither torch's include folders nor the project's have this header of pybind11",
+        "correct the #include; or for conda's torch: conda install -c conda-forge pybind11",
+    ),
+    r"\b(?:cudnn\w*|nccl)\.h\b.*(?:No such file|file not found)": Diagnosis(
+        "the extension doesn't use CUDA, or neither the toolkit nor NVIDIA's wheels have it",
+        "use CUDAExtension or with_cuda=True; for conda's torch: "
+        "conda install -c conda-forge cudnn nccl",
     ),
     r"\b(?:ATen|c10|torch)/[\w/]+\.(?:h|cuh)\b.*(?:No such file|file not found)": Diagnosis(
         "this torch has no such header: it is an API that torch removed, or added later",

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
+import sys
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 CUDA_SUFFIXES = (".cu", ".cuh", ".cu.cc")  # the last is TensorFlow's
+_CUDA_LIBRARY = re.compile(
+    r"cu(?:da|blas|sparse|solver|fft|rand|dnn|file|pti|tensor)|nccl|npp|nv(?:rtc|shmem|JitLink|jpeg)"
+)
 
 
 def is_cuda_source(source: str | os.PathLike[str]) -> bool:
@@ -16,6 +22,25 @@ def is_cuda_source(source: str | os.PathLike[str]) -> bool:
 def uses_cuda(sources: Iterable[str | os.PathLike[str]], libraries: Collection[str] = ()) -> bool:
     """Whether an extension has a CUDA source, or links to the CUDA runtime."""
     return "cudart" in libraries or any(map(is_cuda_source, sources))
+
+
+def is_cuda_library(name: str) -> bool:
+    """Whether this is one of NVIDIA's libraries, whose headers need a toolkit's."""
+    return _CUDA_LIBRARY.match(name) is not None
+
+
+class OpenmpFlags(NamedTuple):
+    """What turns OpenMP on. `at::parallel_for` is a template, and without them uses one thread."""
+
+    cxx: tuple[str, ...]
+    nvcc: tuple[str, ...]
+    link: tuple[str, ...]
+
+
+def openmp_flags() -> OpenmpFlags:
+    if sys.platform == "win32":
+        return OpenmpFlags(("/openmp",), ("-Xcompiler=/openmp",), ())
+    return OpenmpFlags(("-fopenmp",), ("-Xcompiler=-fopenmp",), ("-fopenmp",))
 
 
 def rpath_flags(folders: Iterable[str]) -> tuple[str, ...]:
@@ -50,6 +75,9 @@ class ExtensionSpec:
     language: str | None = None  # "c++" links with the C++ driver, even if all sources are C
     uses_framework: bool = True
     optional: bool = False
+    # The way to site-packages from where it will be installed, such as "$ORIGIN/..". None for a
+    # binary that stays where it is built.
+    site_packages: str | None = None
 
     @property
     def has_cuda_sources(self) -> bool:

@@ -35,6 +35,32 @@ class Toolkit:
 
 
 @dataclass(frozen=True)
+class LibraryWheel:
+    """An installed wheel of NVIDIA's, such as cuDNN's."""
+
+    site: str  # the site-packages folder
+    folder: str  # inside that, such as "nvidia/cudnn"
+    files: Mapping[str, str]  # its libraries' file names, by the name that `-l` takes
+
+    @property
+    def include_dir(self) -> str:
+        return os.path.join(self.site, self.folder, "include")
+
+    @property
+    def library_dir(self) -> str:
+        return os.path.join(self.site, self.folder, "lib")
+
+    @property
+    def shared_libraries(self) -> set[str]:
+        return {name for name, file in self.files.items() if not file.endswith(".a")}
+
+    @property
+    def versioned_libraries(self) -> dict[str, str]:
+        """The files that `-lNAME` doesn't find, as a wheel can't hold the link `libNAME.so`."""
+        return {name: file for name, file in self.files.items() if ".so." in file}
+
+
+@dataclass(frozen=True)
 class Compiler:
     """A C or C++ compiler that works, with the folders that it searches by default."""
 

@@ -13,7 +13,7 @@ from .._model.arch import canonical
 from .._model.errors import BuildError
 from .._model.nvcc_args import Option, last_value, nvcc_would_mangle, parse_nvcc_args, to_arguments
 from .._model.plan import CompileCommand, ExtensionPlan, LinkCommand
-from .._model.spec import ExtensionSpec, is_cuda_source
+from .._model.spec import ExtensionSpec, is_cuda_source, rpath_flags
 from .._model.toolchain import Compiler, Framework, Toolkit
 from .._select.compiler import user_nvcc_options
 from .._select.targets import TARGET_OPTIONS, Targets
@@ -27,16 +27,26 @@ _MAX_OPTIONS = 120 * 1024
 
 
 @dataclass(frozen=True)
+class Libraries:
+    """Where an extension's libraries were found, beyond the toolkit's and framework's folders."""
+
+    include_dirs: tuple[str, ...] = ()
+    library_dirs: tuple[str, ...] = ()
+    run_paths: tuple[str, ...] = ()
+    versioned: Mapping[str, str] = field(default_factory=dict)  # file names that `-l` would miss
+    by_path: Mapping[str, str] = field(default_factory=dict)  # files of those named with a folder
+
+
+@dataclass(frozen=True)
 class Choices:
-    """The toolkit, compilers and targets that were picked for one extension."""
+    """The toolkit, compilers, targets and libraries that were picked for one extension."""
 
     cxx: Compiler
     cc: Compiler | None  # for the C sources of an extension that doesn't use the framework
     toolkit: Toolkit | None
     host: Compiler | None
     targets: Mapping[str, Targets]  # by CUDA source
-    versioned_libraries: Mapping[str, str]
-    library_files: Mapping[str, str] = field(default_factory=dict)  # of those named with a folder
+    libraries: Libraries
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,7 @@ class Planner:
     framework: Framework | None
     environment: Environment
     reporter: Reporter
+    isolated_root: str | None = None  # the installer's temporary environment
     raises_standard: bool = True
 
     def plan(self) -> ExtensionPlan:
@@ -99,15 +110,21 @@ class Planner:
             compiler, user_flags = self.choices.cc, ""
         else:
             flags = self._with_standard(flags)
+        plain, system = self._include_flags()
+        # conda's CFLAGS name its own folder with -isystem, and it may hold another pybind11.
+        early, late = (system, []) if spec.system_includes else ([], system)
         flags = [
             *compiler.flags,
+            *early,
             *spec.base_flags,
             *self.environment.words(user_flags),
             *spec.macros,
-            *self._include_flags(),
+            *plain,
+            *late,
             *flags,
             *self._late_macros(),
         ]
+        flags += self._prefix_map(flags)
         local = tuple(local_flags(flags, self.root))
         return CompileCommand(source, local, compiler, depends=self._local(spec.depends))
 
@@ -121,9 +138,12 @@ class Planner:
         verbatim = [f"{option.name}{option.value}" for option in expandable]
         macros = [macro for macro in self.spec.macros if not _is_mangled_macro(macro)]
         verbatim += [macro for macro in self.spec.macros if macro not in macros]
-        includes = self._include_flags()
-        if any(map(nvcc_would_mangle, includes)):
-            verbatim, includes = verbatim + includes, []
+        includes = [flag for flags in self._include_flags() for flag in flags]
+        prefix_map = self._prefix_map([*includes, *self.spec.nvcc_flags])
+        if any(map(nvcc_would_mangle, [*includes, *prefix_map])):
+            verbatim, includes = verbatim + includes + prefix_map, []
+        else:
+            includes += [f"-Xcompiler={flag}" for flag in prefix_map]
         flags = self._nvcc_flags(
             [*macros, *includes], [o for o in options if o not in expandable], targets.flags
         )
@@ -170,22 +190,28 @@ class Planner:
     def _late_macros(self) -> tuple[str, ...]:
         return (*self.spec.late_macros, *(self.framework.defines if self.framework else ()))
 
-    def _include_flags(self) -> list[str]:
-        """Return the `-I` flags, and then the `-isystem` flags."""
+    def _prefix_map(self, flags: Iterable[str]) -> list[str]:
+        """Keep an isolated build's folder out of `__FILE__`, as it is another one each time."""
+        root = self.isolated_root
+        is_used = root and any(f"{root}/" in flag for flag in flags)
+        return [f"-fmacro-prefix-map={root}/=/build-env/"] if is_used else []
+
+    def _include_flags(self) -> tuple[list[str], list[str]]:
+        """Return the `-I` flags, and the `-isystem` flags."""
         spec, framework = self.spec, self.framework
         installed = list(framework.include_dirs if framework else ())
         system: list[str] = []
         if toolkit := self.choices.toolkit:
             installed += [*toolkit.include_dirs, *self._from_variables("include")]
             more = toolkit.system_include_dirs + (framework.cuda_include_dirs if framework else ())
+            more += self.choices.libraries.include_dirs
             system = [folder for folder in more if folder not in toolkit.include_dirs]
         if spec.system_includes:
             # nvcc names its own folder with -I. GCC ignores that once -isystem names it too.
             installed, system = [], [*installed, *system]
         plain = self._local([*spec.include_dirs, *_without_default(installed)])
         late = self._local(_without_default([*system, *spec.system_include_dirs]))
-        flags = [f"-I{folder}" for folder in plain]
-        return flags + [flag for folder in late for flag in ("-isystem", folder)]
+        return [f"-I{f}" for f in plain], [flag for f in late for flag in ("-isystem", f)]
 
     def _from_variables(self, *subfolders: str) -> list[str]:
         """Return the folders that `CUDNN_HOME` and `CUDA_INC_PATH` add, as with torch's builder."""
@@ -201,6 +227,7 @@ class Planner:
         if toolkit := self.choices.toolkit:
             folders += [*toolkit.library_dirs, *self._from_variables("lib64", "lib")]
             folders += self.framework.cuda_library_dirs if self.framework else ()
+        folders += self.choices.libraries.library_dirs
         return [f"-L{folder}" for folder in self._local(folders)]
 
     def _link(self) -> LinkCommand:
@@ -213,7 +240,7 @@ class Planner:
         if device_link is not None:
             libraries.append("cudadevrt")
         trailing = [*filter(None, map(self._library_argument, libraries)), *spec.link_flags]
-        versioned = {f"-l{name}": f"-l:{so}" for name, so in choices.versioned_libraries.items()}
+        versioned = {f"-l{name}": f"-l:{so}" for name, so in choices.libraries.versioned.items()}
         is_c = spec.language != "c++" and all(source.endswith(".c") for source in spec.sources)
         linker = choices.cc if choices.cc and is_c else choices.cxx
         # Flags such as -fopenmp and -fsanitize also choose libraries, so the link needs them too.
@@ -229,6 +256,7 @@ class Planner:
                 *self._local(spec.extra_objects),
                 *self._library_flags(),
                 *local_flags([versioned.get(flag, flag) for flag in trailing], self.root),
+                *rpath_flags(choices.libraries.run_paths),
             ),
             device_link_flags=device_link,
         )
@@ -237,7 +265,7 @@ class Planner:
         """Name a library to the linker. As in setuptools, a missing `folder/name` is left out."""
         if not os.path.dirname(name):
             return f"-l{name}"
-        if file := self.choices.library_files.get(name):
+        if file := self.choices.libraries.by_path.get(name):
             return local_path(file, self.root)
         self.reporter.warn(f"{self.spec.name}: skipping the library {name}, which has no file")
         return None

@@ -1,23 +1,14 @@
-"""A plan as `compile_commands.json`, with Clang's flags for CUDA: clangd can't read nvcc's."""
+"""Commands for `compile_commands.json`, with Clang's flags for CUDA: clangd can't read nvcc's."""
 
 from __future__ import annotations
 
 import re
 
 from .._model.nvcc_args import parse_nvcc_args
-from .._model.plan import BuildPlan, CompileCommand
+from .._model.plan import CompileCommand
 
 
-def compile_commands(plan: BuildPlan) -> list[dict[str, object]]:
-    """Return the database's entries, one for each source."""
-    return [
-        {"directory": plan.root, "file": compile.source, "arguments": _arguments(compile)}
-        for extension in plan.extensions
-        for compile in extension.compiles
-    ]
-
-
-def _arguments(compile: CompileCommand) -> list[str]:
+def clang_arguments(compile: CompileCommand) -> list[str]:
     """Spell a compile command as Clang would take it."""
     if compile.toolkit is None:
         return [compile.program, *compile.flags, "-c", compile.source]

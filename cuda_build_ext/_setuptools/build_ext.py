@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from .._model.plan import ExtensionPlan
 from .._model.spec import BuildRequest, ExtensionSpec
 from . import torch_changes, torch_fallback
 from .compiler_changes import CompilerWatch
+from .dependencies import with_dependencies
 from .library_files import LibraryFiles
 from .sdist_files import project_files
 from .translate import Recorder, to_spec
@@ -108,6 +110,7 @@ class BuildExtension(LibraryFiles, build_ext):
     def initialize_options(self) -> None:
         super().initialize_options()
         self._ignores_cache: bool | None = None
+        self._stays_here = False
 
     def finalize_options(self) -> None:
         super().finalize_options()
@@ -130,6 +133,7 @@ class BuildExtension(LibraryFiles, build_ext):
     def run(self) -> None:
         if self.extensions:  # now, since a subclass may set CC once setuptools has read it
             self._watch = CompilerWatch()
+        self._stays_here = bool(self.inplace)  # setuptools clears `inplace` while it builds
         super().run()
 
     def build_extensions(self) -> None:
@@ -180,10 +184,11 @@ class BuildExtension(LibraryFiles, build_ext):
         in_torch = torch_changes.in_module()
         is_elsewhere = torch_fallback.is_needed(self.extensions, self.context)
         ours = []
-        for extension in extensions:
-            if extension.optional:  # if it fails, an earlier build of it must not be shipped
-                Path(self.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
-            with self._unless_optional(extension):
+        for given in extensions:
+            if given.optional:  # if it fails, an earlier build of it must not be shipped
+                Path(self.get_ext_fullpath(given.name)).unlink(missing_ok=True)
+            with self._unless_optional(given):
+                extension = with_dependencies(given, self.context)
                 changes = torch_fallback.Changes()
                 if not is_elsewhere:
                     changes = changes.find(self, extension, self._watch, in_torch.for_torch)
@@ -220,4 +225,8 @@ class BuildExtension(LibraryFiles, build_ext):
             super().build_extension(extension)
         finally:
             self.compiler = compiler
-        return to_spec(extension, recorder, self.context)
+        spec = to_spec(extension, recorder, self.context)
+        if self._stays_here:
+            return spec
+        depth = self.get_ext_fullname(extension.name).count(".")
+        return replace(spec, site_packages="$ORIGIN" + "/.." * depth)

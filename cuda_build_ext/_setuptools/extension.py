@@ -20,6 +20,8 @@ class TorchExtension(Extension):
     """An extension made by `CppExtension` or `CUDAExtension`."""
 
     is_cuda = False
+    include_packages: tuple[str, ...] = ()
+    openmp = False
 
 
 def CppExtension(name: str, sources: Sources, *args: Any, **kwargs: Any) -> Extension:  # noqa: N802
@@ -27,6 +29,9 @@ def CppExtension(name: str, sources: Sources, *args: Any, **kwargs: Any) -> Exte
 
     The arguments are those of `Extension`. `extra_compile_args` may also be a dictionary with the
     keys `"cxx"` and `"nvcc"`. It needs neither torch nor a toolkit until it is built.
+
+    `include_packages` names installed Python packages whose headers it uses, such as
+    `"nvidia-cutlass"`. `openmp=True` compiles and links with OpenMP.
     """
     return _extension(name, sources, *args, **kwargs)
 
@@ -58,8 +63,11 @@ def CUDAExtension(name: str, sources: Sources, *args: Any, **kwargs: Any) -> Ext
 def _extension(name: str, sources: Sources, *args: Any, **kwargs: Any) -> TorchExtension:
     """Make an extension with torch's folders and CPU libraries."""
     listed = [sources] if isinstance(sources, (str, os.PathLike)) else sources
+    packages, openmp = kwargs.pop("include_packages", None) or (), kwargs.pop("openmp", False)
     extension = TorchExtension(name, [os.fspath(source) for source in listed], *args, **kwargs)
     extension.language = "c++"
+    extension.include_packages = (packages,) if isinstance(packages, str) else tuple(packages)
+    extension.openmp = bool(openmp)
     # Callers often share one list between extensions, so these make new lists.
     folder = torch_folder()
     torch = layout_of(folder) if folder else None

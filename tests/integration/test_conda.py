@@ -1,7 +1,8 @@
-"""A build under conda-forge's Python, whose default flags differ from other Pythons'."""
+"""Builds under conda-forge's Python, whose default flags differ, and against its PyTorch."""
 
 import pytest
-from installers import SITE, conda_create, source_copy
+from installers import SITE, conda_create, kept_folder, source_copy
+from needs import program
 from projects import call, clean_environment, run
 
 pytestmark = pytest.mark.needs("conda")
@@ -33,3 +34,52 @@ def test_cpp_takes_the_fast_path_and_a_second_build_does_no_work(project, tmp_pa
     assert "0 compiled, 1 from the cache" in second, second
     assert " -shared " not in second, second
     assert call(project.library()) == 5
+
+
+@pytest.fixture
+def pytorch(tmp_path_factory, monkeypatch):
+    """An environment in which Python, the compilers, the toolkit and torch are all conda-forge's."""
+    monkeypatch.setenv("CONDA_OVERRIDE_CUDA", "12.9")  # in place of a driver
+    packages = ("pytorch=2.10=cuda129*", "cuda-nvcc", "gxx", "pip", "pytest")
+    return kept_folder(
+        "conda-pytorch", tmp_path_factory, lambda prefix: conda_create(prefix, *packages)
+    )
+
+
+@pytest.mark.matrix
+def test_the_project_of_init_under_condas_pytorch(pytorch, project, tmp_path):
+    source, site, folder = source_copy(tmp_path / "source"), tmp_path / "site", project.root / "new"
+    variables = project.environment(PYTHONPATH=site)
+
+    def activated(*arguments, cwd=project.root):
+        command = [program("conda"), "run", "--prefix", pytorch, "python", *arguments]
+        return run(command, cwd=cwd, env=variables)
+
+    def install(what):
+        return activated("-m", "pip", "install", "-v", "--upgrade", "--target", site, *what)
+
+    install([source])
+    activated("-m", "cuda_build_ext", "init", folder)
+    first = install(["--no-deps", folder])
+    assert f"CUDA 12.9 in {pytorch}" in first and "-conda-linux-gnu-" in first
+    for fallback in ("no fast path", "the plain way", "not shortened", "not caching", "warning:"):
+        assert fallback not in first, first
+    assert "1 passed" in activated("-m", "pytest", cwd=folder / "tests")
+    assert "0 compiled, 1 from the cache" in install(["--no-deps", folder])
+
+
+@pytest.mark.matrix
+def test_a_load_under_condas_pytorch_with_nothing_activated(pytorch, project, tmp_path):
+    python, site = pytorch / "bin/python", tmp_path / "site"
+    run([python, "-m", "pip", "install", "--target", site, source_copy(tmp_path / "source")])
+    source = project.write(
+        "a.cu",
+        "#include <c10/cuda/CUDAFunctions.h>\n#include <nccl.h>\n__global__ void kernel() {}\n"
+        'extern "C" int value() { int v; return 5 + ncclGetVersion(&v) + c10::cuda::device_count(); }',
+    )
+    code = (
+        f"import ctypes, cuda_build_ext as ours; path = ours.load('m', {str(source)!r}, "
+        "extra_ldflags=['-lnccl'], is_python_module=False); print(ctypes.CDLL(path).value())"
+    )
+    output = run([python, "-c", code], env=project.environment(PYTHONPATH=site, PATH="/nowhere"))
+    assert output.endswith("\n5\n")

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from ._context import BuildContext
-from ._engine.build import BuildSummary, execute
-from ._model.errors import BuildError
-from ._model.plan import BuildPlan, ExtensionPlan
-from ._model.spec import BuildRequest, ExtensionSpec
-from ._plan.commands import Choices, Planner
-from ._plan.compile_commands import compile_commands
-from ._probe import toolkits
-from ._select.target_precedence import targets_by_source
+from .._context import BuildContext
+from .._engine.build import BuildSummary, execute
+from .._model.errors import BuildError
+from .._model.plan import BuildPlan, ExtensionPlan
+from .._model.spec import BuildRequest, ExtensionSpec
+from .._plan.commands import Choices, Planner
+from .._probe.build_environment import isolated_root
+from .._probe.missing_files import empty_submodule, explain_header, set_cause
+from .._select.target_precedence import targets_by_source
+from . import database
+from .libraries import find_libraries
 
 
-def choose(spec: ExtensionSpec, context: BuildContext) -> Choices:
-    """Pick the toolkit, the compilers and the targets of one extension."""
+def choose(spec: ExtensionSpec, root: str, context: BuildContext) -> Choices:
+    """Pick the toolkit, the compilers, the targets and the libraries of one extension."""
     framework, compilers = context.framework, context.compiler_chooser
     standard = framework.cxx_standard if framework and spec.uses_framework else 11
     toolkit = context.toolkit if spec.needs_toolkit else None
@@ -32,15 +32,14 @@ def choose(spec: ExtensionSpec, context: BuildContext) -> Choices:
             spec, context.target_chooser, context.environment, context.settings
         )
     has_c = not spec.uses_framework and any(source.endswith(".c") for source in spec.sources)
-    in_wheels = framework.cuda_library_dirs if framework else ()
-    folders = (*toolkit.library_dirs, *in_wheels) if toolkit else ()
+    cxx = compilers.cxx(host, standard)
     return Choices(
-        cxx=compilers.cxx(host, standard),
+        cxx=cxx,
         cc=compilers.c() if has_c else None,
         toolkit=toolkit,
         host=host,
         targets=targets,
-        versioned_libraries=toolkits.versioned_libraries(folders),
+        libraries=find_libraries(spec, root, cxx, context),
     )
 
 
@@ -48,23 +47,12 @@ def plan_extension(spec: ExtensionSpec, root: str, context: BuildContext) -> Ext
     """Work out the compile and link commands of one extension."""
     framework = context.torch if spec.uses_framework else None
     for source in spec.sources:
-        if not os.path.isfile(os.path.join(root, source)):
-            raise BuildError(
-                f"{spec.name}: the source {source} does not exist", f"looked in: {root}"
-            )
-    choices = replace(choose(spec, context), library_files=_library_files(spec, root))
-    return Planner(root, spec, choices, framework, context.environment, context.reporter).plan()
-
-
-def _library_files(spec: ExtensionSpec, root: str) -> dict[str, str]:
-    """Find the libraries that are named with a folder: `sub/x` is sub/libx.so, or else .a."""
-    files = {}
-    for library in filter(os.path.dirname, spec.libraries):
-        folder, name = os.path.split(library)
-        for suffix in (".a", ".so"):
-            if os.path.exists(os.path.join(root, folder, f"lib{name}{suffix}")):
-                files[library] = os.path.join(folder, f"lib{name}{suffix}")
-    return files
+        if not os.path.isfile(path := os.path.join(root, source)):
+            summary = f"{spec.name}: the source {source} does not exist"
+            raise set_cause(BuildError(summary, f"looked in: {root}"), empty_submodule([path]))
+    choices = choose(spec, root, context)
+    environment, reporter = context.environment, context.reporter
+    return Planner(root, spec, choices, framework, environment, reporter, isolated_root()).plan()
 
 
 def _as_utf8(spec: ExtensionSpec) -> ExtensionSpec:
@@ -97,10 +85,14 @@ def build(request: BuildRequest, context: BuildContext) -> BuildSummary:
             skipped[spec.name] = error
     plan = BuildPlan(request.root, tuple(extensions), context.framework, request.force)
     if context.settings.compile_commands:  # first, so that it is there when a compile fails
-        database = Path(request.root, "compile_commands.json")
-        text = json.dumps(compile_commands(plan), indent=1, ensure_ascii=False)
-        database.write_bytes(os.fsencode(text + "\n"))
+        database.write(plan, context.reporter)
     budget = context.budget(request.jobs)
-    summary = execute(plan, budget, context.environment, context.settings, context.reporter)
+    try:
+        summary = execute(plan, budget, context.environment, context.settings, context.reporter)
+    except BuildError as error:
+        explain_header(error, plan)
+        raise
+    for failure in summary.failed.values():
+        explain_header(failure, plan)
     summary.failed.update(skipped)
     return summary

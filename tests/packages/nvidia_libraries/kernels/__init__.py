@@ -1,0 +1,1 @@
+"""Extensions that use CUTLASS, the driver API, cuDNN and NCCL."""
