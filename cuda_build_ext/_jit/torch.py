@@ -118,7 +118,7 @@ def _spec(
     name: str, options: Options, sources: tuple[str, ...], context: BuildContext
 ) -> ExtensionSpec:
     """Describe the extension with the macros and libraries that torch's loader would give it."""
-    from .._model.spec import ExtensionSpec, is_cuda_library, rpath_flags, uses_cuda
+    from .._model.spec import ExtensionSpec, rpath_flags, uses_cuda
 
     if uses_cuda(sources) and context.environment.get("PYTORCH_NVCC"):
         context.reporter.warn(
@@ -131,10 +131,8 @@ def _spec(
             "-allow-unsupported-compiler lifts nvcc's limit"
         )
     torch = context.framework
-    linked = (flag[2:] for flag in options.ldflags if flag.startswith("-l"))
-    implies_cuda = options.with_cuda is None and any(map(is_cuda_library, linked))
     libraries = ["c10", "torch_cpu", "torch"]
-    if options.with_cuda or uses_cuda(sources) or (implies_cuda and torch and torch.cuda):
+    if options.with_cuda or uses_cuda(sources) or _implies_cuda(options, context):
         libraries += ["c10_cuda", "torch_cuda", "cudart"]
     spec = partial(
         ExtensionSpec,
@@ -152,6 +150,19 @@ def _spec(
         return spec(base_link_flags=(), libraries=(*libraries,), link_flags=options.ldflags + rpath)
     macros = (f"-DTORCH_EXTENSION_NAME={name}", "-DTORCH_API_INCLUDE_EXTENSION_H")
     return spec(macros=macros, libraries=(*libraries, "torch_python"), link_flags=options.ldflags)
+
+
+def _implies_cuda(options: Options, context: BuildContext) -> bool:
+    """Whether it links to one of NVIDIA's libraries, and there is a toolkit to find that with."""
+    from .._model.spec import is_cuda_library
+
+    linked = (flag[2:] for flag in options.ldflags if flag.startswith("-l"))
+    if options.with_cuda is not None or not any(map(is_cuda_library, linked)):
+        return False
+    try:
+        return context.toolkit is not None
+    except BuildError:  # the caller may have named the folders, and need no toolkit
+        return False
 
 
 def _load_operators(library: Path) -> str:

@@ -40,7 +40,9 @@ def find_libraries(
     versioned = toolkits.versioned_libraries(usual)
     linked = wheels(names - versioned.keys(), [*own, *usual])
     for wheel in linked:
-        versioned = {**wheel.versioned_libraries, **versioned}
+        for name, file in wheel.versioned_libraries.items():
+            if not nvidia_wheels.has_library([*own, *usual], name):
+                versioned.setdefault(name, file)
     folders = [wheel.library_dir for wheel in linked]
     if "cuda" in names and not nvidia_wheels.has_library([*own, *usual], "cuda"):
         folders.append(

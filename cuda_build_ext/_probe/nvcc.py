@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 from .._config.environment import Environment
@@ -14,6 +15,7 @@ from .._model.arch import Arch
 from .._model.errors import BuildError
 from .._model.release import Release
 from .._model.toolchain import Toolkit, Unusable
+from . import compilers
 from .process import read_text, run_capture
 
 _RELEASE = re.compile(r"\brelease (\d{1,3})\.(\d{1,3}),")
@@ -39,9 +41,7 @@ def describe(path: str, origin: str, environment: Environment) -> Toolkit | Unus
     version = run_capture([nvcc, "-V"], environment)
     if not version.ok or not _RELEASE.search(version.text):
         return Unusable(path, origin, f"`nvcc -V` failed: {version.last_line}")
-    # These lines are printed even when the dry run then finds no host compiler.
-    dry_run = run_capture([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], environment).text
-    profile = dict(re.findall(r"^#\$ (\w+)=(.*?)\s*$", dry_run, re.MULTILINE))
+    profile = _profile(nvcc, environment)
     here = os.path.realpath(profile.get("_HERE_") or os.path.dirname(nvcc))
     root = os.path.dirname(here)
     candidates = _existing([*_folders(profile.get("INCLUDES", ""), "-I"), f"{root}/include"])
@@ -71,6 +71,23 @@ def describe(path: str, origin: str, environment: Environment) -> Toolkit | Unus
 
 
 _LIBRARY_FOLDERS = ("lib/x64",) if sys.platform == "win32" else ("lib64", "lib")
+
+
+def _profile(nvcc: str, environment: Environment) -> dict[str, str]:
+    """Read the variables that nvcc sets for its tools, from a dry run."""
+
+    def dry_run(*flags: str) -> dict[str, str]:
+        text = run_capture(
+            [nvcc, *flags, "--dryrun", "-E", "-x", "cu", os.devnull], environment
+        ).text
+        return dict(re.findall(r"^#\$ (\w+)=(.*?)\s*$", text, re.MULTILINE))
+
+    if profile := dry_run():
+        return profile
+    # nvcc first runs `gcc`, and prints nothing without one. conda's compilers have other names.
+    beside = sorted(glob.glob(f"{glob.escape(os.path.dirname(nvcc))}/*-conda-linux-gnu-g++"))
+    host = next(chain(beside, compilers.installed(environment, None)), None)
+    return dry_run("-ccbin", host) if host else {}
 
 
 def _folders(value: str, flag: str) -> list[str]:

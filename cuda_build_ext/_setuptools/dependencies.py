@@ -11,21 +11,20 @@ from setuptools import Extension
 from .._context import BuildContext
 from .._model.spec import openmp_flags
 from .._probe import packages
+from .extension import TorchExtension
 from .translate import flag_groups
 
 
 def package_include_dirs(extension: Extension, context: BuildContext) -> list[str]:
     """List the include folders of an extension's packages. Raises `BuildError` if one has none."""
-    names = getattr(extension, "include_packages", ())
+    names = extension.include_packages if isinstance(extension, TorchExtension) else ()
     return packages.include_dirs(names, context.framework.root if context.framework else None)
 
 
 def with_dependencies(original: Extension, context: BuildContext) -> Extension:
     """Return the extension itself, or a copy with the folders and flags that it asks for."""
-    folders, has_openmp = (
-        package_include_dirs(original, context),
-        getattr(original, "openmp", False),
-    )
+    folders = package_include_dirs(original, context)
+    has_openmp = isinstance(original, TorchExtension) and original.openmp
     if not (folders or has_openmp):
         return original
     extension: Any = copy.copy(original)

@@ -43,7 +43,7 @@ def pytorch(tmp_path_factory, monkeypatch):
     packages = ("pytorch=2.10=cuda129*", "cuda-nvcc", "gxx", "pip", "pytest")
     return kept_folder(
         "conda-pytorch", tmp_path_factory, lambda prefix: conda_create(prefix, *packages)
-    )
+    ).resolve()
 
 
 @pytest.mark.matrix
@@ -62,7 +62,7 @@ def test_the_project_of_init_under_condas_pytorch(pytorch, project, tmp_path):
     activated("-m", "cuda_build_ext", "init", folder)
     first = install(["--no-deps", folder])
     assert f"CUDA 12.9 in {pytorch}" in first and "-conda-linux-gnu-" in first
-    for fallback in ("no fast path", "the plain way", "not shortened", "not caching", "warning:"):
+    for fallback in ("no fast path", "the plain way", "all of torch's", "not caching", "warning:"):
         assert fallback not in first, first
     assert "1 passed" in activated("-m", "pytest", cwd=folder / "tests")
     assert "0 compiled, 1 from the cache" in install(["--no-deps", folder])
@@ -81,5 +81,22 @@ def test_a_load_under_condas_pytorch_with_nothing_activated(pytorch, project, tm
         f"import ctypes, cuda_build_ext as ours; path = ours.load('m', {str(source)!r}, "
         "extra_ldflags=['-lnccl'], is_python_module=False); print(ctypes.CDLL(path).value())"
     )
-    output = run([python, "-c", code], env=project.environment(PYTHONPATH=site, PATH="/nowhere"))
+    variables = project.environment(PYTHONPATH=site, PATH="/nowhere")
+    output = run([python, "-c", code], cwd=project.root, env=variables)
     assert output.endswith("\n5\n")
+
+
+@pytest.mark.matrix
+def test_tree_shaking_condas_pytorch_changes_nothing_with_the_systems_compiler(pytorch, project):
+    site = project.root / "site"
+    python = pytorch / "bin/python"
+    run([python, "-m", "pip", "install", "--target", site, source_copy(project.root / "source")])
+    code = (
+        "import torch, cuda_build_ext as ours; source = 'at::Tensor f(at::Tensor x) {return x + 1;}'\n"
+        "print(ours.load_inline('m', source, functions='f').f(torch.ones(1)).item())"
+    )
+    variables = project.environment(PYTHONPATH=site, CUDA_BUILD_EXT_VERIFY=1, CXX=program("g++"))
+    output = run([python, "-c", code], cwd=project.root, env=variables)
+    for fallback in ("no fast path", "the plain way", "all of torch's"):
+        assert fallback not in output, output
+    assert "verif" in output and output.endswith("\n2.0\n")
