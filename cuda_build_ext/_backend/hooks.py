@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,16 +14,18 @@ from unittest import mock
 
 from setuptools import Distribution, build_meta, discovery
 
-from .._context import current_context, installer_options
+from .._config.read import declared_extensions, read_environment
+from .._context import current_context, current_settings, installer_options
+from .._model.build_isolation import is_isolated
 from .._model.errors import BuildError
-from .._model.release import Release
-from .._model.toolchain import Toolkit
 from .._select.toolkit import compiler_wheels
+from .._setuptools.sdist_files import project_files
 from .._steps.scratch import temporary_folder
-from . import commands, prebuilt, wheel_inputs
+from . import commands, nvcc, prebuilt, pyproject, uv, vendored, wheel_inputs
 from .find_torch import destination_torch
+from .installer import running_installer, torch_among
 from .manylinux import REPAIR_TOOLS, repair
-from .metadata import uses_cuda
+from .metadata import uses_cuda, uses_torch
 from .project import Project, Purpose
 
 Config = Mapping[str, Any] | None
@@ -30,21 +34,33 @@ _SETUPTOOLS_KEYS = ("editable-mode", "editable_mode", "quiet")
 
 def get_requires_for_build_sdist(config_settings: Config = None) -> list[str]:
     """Return the further requirements for building an sdist, which needs no toolkit."""
-    with _session(config_settings, Purpose.SDIST):
-        return build_meta.get_requires_for_build_sdist(_passed_on(config_settings))
+    with _session(config_settings, Purpose.SDIST) as project:
+        try:
+            return build_meta.get_requires_for_build_sdist(_passed_on(config_settings))
+        except ModuleNotFoundError as error:
+            if not _wants_torch(error, project):
+                raise
+            return _torch_requirements(project)
 
 
 def build_sdist(sdist_directory: str, config_settings: Config = None) -> str:
     """Write an sdist that includes the extensions' headers, and return its file name."""
-    with _session(config_settings, Purpose.SDIST):
+    with _session(config_settings, Purpose.SDIST) as project:
+        for requirement in pyproject.build_requirements():
+            if re.search(r"@\s*(?:\w+\+)?file:", requirement):
+                vendor = "cuda-build-ext init --vendor, or " * pyproject.is_ours(requirement)
+                project.context.reporter.warn(
+                    f"this sdist will build only on this machine, as it requires {requirement}\n"
+                    f"  fix:  {vendor}use a public URL"
+                )
         return build_meta.build_sdist(sdist_directory, _passed_on(config_settings))
 
 
 def get_requires_for_build_wheel(config_settings: Config = None) -> list[str]:
     """Return the further requirements for building a wheel.
 
-    They include NVIDIA's compiler wheels if torch has CUDA 13 or newer and no installed toolkit
-    fits, and the repair tools if `manylinux` is set.
+    They include torch if the environment has none that fits, NVIDIA's compiler wheels if torch has
+    CUDA 13 or newer and no toolkit fits, and the repair tools if `manylinux` is set.
     """
     return _requirements(config_settings, is_editable=False)
 
@@ -77,10 +93,13 @@ def build_wheel(
     """Build a wheel, or take a matching prebuilt one, and return its file name."""
     with _session(config_settings, Purpose.WHEEL) as project:
         folder = os.path.join(project.scratch, "wheel")
+        if project.has_fixed_version:  # that metadata has no label, and the wheel has one at first
+            metadata_directory = None
         name = build_meta.build_wheel(folder, _passed_on(config_settings), metadata_directory)
         wheel = Path(folder, name)
         if project.context.settings.manylinux and project.has_compiled:
             wheel = repair(wheel, project.context)
+        wheel = project.finished(wheel)
         os.makedirs(wheel_directory, exist_ok=True)
         shutil.copyfile(wheel, os.path.join(wheel_directory, wheel.name))
         return wheel.name
@@ -90,56 +109,70 @@ def build_editable(
     wheel_directory: str, config_settings: Config = None, metadata_directory: str | None = None
 ) -> str:
     """Build the extensions in the source tree, and return the file name of an editable wheel."""
-    with _session(config_settings, Purpose.EDITABLE):
-        return build_meta.build_editable(
-            wheel_directory, _passed_on(config_settings), metadata_directory
-        )
+    with _session(config_settings, Purpose.EDITABLE) as project:
+        passed_on = _passed_on(config_settings)
+        name = build_meta.build_editable(wheel_directory, passed_on, metadata_directory)
+        if project.installer.uses_lock:
+            files = (path for ext in project.extensions for path in project_files(ext))
+            for path in uv.unwatched(files)[:1]:
+                pattern = f"{Path(path).parts[0]}/**" if os.sep in path else path
+                project.installer.tell(
+                    f"warning: uv won't rebuild after an edit to {path}\n"
+                    f'  fix:  in [tool.uv], list "pyproject.toml", "uv.lock" and "{pattern}" '
+                    "in cache-keys"
+                )
+        return name
 
 
 def _requirements(config_settings: Config, *, is_editable: bool) -> list[str]:
-    """Add the compiler wheels and repair tools, where needed, to setuptools' requirements."""
-    with _session(config_settings, Purpose.METADATA) as project:
+    """Add torch, the compiler wheels and repair tools, if needed, to setuptools' requirements."""
+    with _session(config_settings, Purpose.REQUIREMENTS) as project:
         context = project.context
-        missing = _missing_toolkit(project)
+        release = nvcc.missing_release(context)
         try:
             requirements = build_meta.get_requires_for_build_wheel(_passed_on(config_settings))
-        except BuildError:
-            if not missing:  # otherwise setup.py asked for the nvcc that is about to be installed
+        except (BuildError, ModuleNotFoundError) as error:
+            # setup.py may have asked for the torch or nvcc that is about to be installed.
+            if not (_wants_torch(error, project) or (release and isinstance(error, BuildError))):
                 raise
             requirements = []
-        # A setup.py may list its CUDA extensions only once it sees a toolkit, so only a project
-        # without one is known to need no nvcc.
-        if (
-            missing
-            and not any(map(uses_cuda, project.extensions))
-            and not os.path.exists("setup.py")
-        ):
-            missing = []
         # This hook isn't shown the build options, which may rule a prebuilt wheel out.
         may_take = not is_editable and "--build-option" not in (config_settings or {})
-        if missing and project.distribution and may_take and prebuilt.find(project):
-            missing = []
+        if release and _may_use_cuda(project):
+            if not (project.distribution and may_take and prebuilt.find(project)):
+                requirements.append(compiler_wheels(release))
         tools = REPAIR_TOOLS if context.settings.manylinux and not is_editable else ()
-        return [*requirements, *missing, *tools]
+        return [*requirements, *_torch_requirements(project), *tools]
 
 
-def _missing_toolkit(project: Project) -> list[str]:
-    """Return the compiler wheels to install, if no toolkit fits and those wheels would."""
-    context, settings = project.context, project.context.settings
-    wanted = context.framework.cuda if context.framework else None
-    if wanted is None or wanted.major < 13 or settings.skip or settings.cpu_only:
+def _wants_torch(error: Exception, project: Project) -> bool:
+    """Whether reading the project may have failed for want of a torch that can be asked for."""
+    may_be_torch = not isinstance(error, ModuleNotFoundError) or error.name == "torch"
+    return may_be_torch and bool(project.no_torch and project.no_torch.requirements)
+
+
+def _torch_requirements(project: Project) -> list[str]:
+    """Return what to ask the installer for, and say so, if the build needs a torch and has none."""
+    missing, distribution = project.no_torch, project.distribution
+    if missing is None or not missing.requirements:
         return []
-    try:
-        found = context.toolkit_chooser.choose()
-    except BuildError:  # the build itself will report a wrong CUDA_HOME
-        return []
-    minimum = settings.min_cuda or Release(0)
-    if isinstance(found, Toolkit) and found.release.major == wanted.major:
-        if found.release >= minimum and (found.release == wanted or not settings.strict):
+    own = []
+    if distribution is not None:  # otherwise setup.py has failed without torch
+        own = list(map(str, torch_among(distribution.install_requires or ())))
+        # A setup.py may list its extensions only once it can import torch.
+        is_needed = any(map(uses_torch, project.extensions)) or (own and os.path.exists("setup.py"))
+        if not is_needed or missing.comes_later or project.context.settings.skip:
             return []
-    needed = max(wanted, minimum)
-    can_help = context.users_toolkit is None and needed.major == wanted.major
-    return [compiler_wheels(needed)] if can_help else []
+    asked = [one for one in dict.fromkeys([*missing.requirements, *own]) if one != "torch"]
+    asked = asked or ["torch"]
+    project.installer.tell(f"{missing.error.summary}, so it asks for {', '.join(asked)}")
+    return asked
+
+
+def _may_use_cuda(project: Project) -> bool:
+    # A setup.py may list its CUDA extensions only once it sees a toolkit, so only a project
+    # without one is known to need no nvcc.
+    return any(map(uses_cuda, project.extensions)) or os.path.exists("setup.py")
 
 
 def _is_for_setuptools(name: str) -> bool:
@@ -167,14 +200,31 @@ def _session(config_settings: Config, purpose: Purpose) -> Iterator[Project]:
     try:
         with (
             installer_options(_our_options(config_settings)),
-            destination_torch() as no_torch,
             temporary_folder() as scratch,
+            mock.patch.object(sys, "path", list(sys.path)),
         ):
-            project = Project(purpose, current_context(), scratch, no_torch)
-            with _before_commands(project), _discovery_ignoring_native_code():
-                yield project
+            installer, settings = running_installer(), current_settings(read_environment())
+            has_setup = os.path.exists("setup.py")
+            will_compile = purpose in (Purpose.WHEEL, Purpose.EDITABLE) and not settings.skip
+            will_compile = will_compile and bool(has_setup or declared_extensions(os.getcwd()))
+            with destination_torch(installer, scratch, will_compile=will_compile) as no_torch:
+                context = current_context()
+                if purpose is not Purpose.SDIST and (site := _build_site()):
+                    context = nvcc.use_kept(context)
+                    # A setup.py may look for nvcc. Other projects wait until they need it.
+                    if has_setup and purpose is not Purpose.REQUIREMENTS and not settings.prebuilt:
+                        context = nvcc.fetch(context, installer, site)
+                project = Project(purpose, context, scratch, installer, no_torch)
+                with _before_commands(project), _discovery_ignoring_native_code():
+                    yield project
     except BuildError as error:
         raise SystemExit(f"error: {error}") from None
+
+
+def _build_site() -> Path | None:
+    """Return a folder on `sys.path` that belongs to an isolated build's environment, if any."""
+    folders = map(Path, reversed(sys.path))
+    return next((path for path in folders if is_isolated(path.parts) and path.is_dir()), None)
 
 
 def _before_commands(project: Project) -> contextlib.AbstractContextManager[object]:
@@ -186,12 +236,17 @@ def _before_commands(project: Project) -> contextlib.AbstractContextManager[obje
     def run_commands(distribution: Distribution) -> Distribution:
         project.attach(distribution)
         commands.install(project)
+        if project.purpose is Purpose.SDIST:
+            vendored.add_to_sdist(distribution)
         if project.purpose is Purpose.WHEEL and project.extensions:
             project.inputs = wheel_inputs.read(distribution, project.context)
         if project.purpose is Purpose.WHEEL and (wheel := prebuilt.find(project)):
             folder = distribution.get_option_dict("bdist_wheel")["dist_dir"][1]
             shutil.copyfile(wheel, os.path.join(folder, wheel.name))
         else:
+            if project.purpose in (Purpose.WHEEL, Purpose.EDITABLE) and (site := _build_site()):
+                if any(map(uses_cuda, project.extensions)):
+                    nvcc.fetch(project.context, project.installer, site)
             original(distribution)
             commands.finish(project)
         return distribution

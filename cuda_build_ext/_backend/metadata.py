@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from setuptools import Extension
 
@@ -37,7 +38,8 @@ def stable_floor(extensions: Sequence[Extension], torch: Framework) -> Release |
 
 def torch_requirement(extensions: Sequence[Extension], torch: Framework) -> str:
     floor = stable_floor(extensions, torch)
-    return f"torch>={floor}" if floor else f"torch=={torch.release}.*"
+    # Without `.dev0`, a nightly or source build of the oldest release would count as too old.
+    return f"torch>={floor}.0.dev0" if floor else f"torch=={torch.release}.*"
 
 
 def local_label(extensions: Sequence[Extension], torch: Framework) -> str:
@@ -45,6 +47,20 @@ def local_label(extensions: Sequence[Extension], torch: Framework) -> str:
     has_cuda = any(map(uses_cuda, extensions))
     device = "cu{}{}".format(*torch.cuda) if torch.cuda and has_cuda else "cpu"
     return f"{device}torch{stable_floor(extensions, torch) or torch.release}"
+
+
+def drop_limited_api(extension: Extension) -> None:
+    """Make an extension use Python's full API."""
+    extension.py_limited_api = False
+    extension.define_macros = [m for m in extension.define_macros if m[0] != "Py_LIMITED_API"]
+    given: Any = extension.extra_compile_args or []
+
+    def kept(flags: Sequence[str] | None) -> list[str]:
+        return [flag for flag in flags or () if not str(flag).startswith("-DPy_LIMITED_API")]
+
+    by_compiler = isinstance(given, Mapping)
+    flags: Any = {name: kept(given[name]) for name in given} if by_compiler else kept(given)
+    extension.extra_compile_args = flags
 
 
 def abi3_tag(extensions: Sequence[Extension], torch: Framework | None) -> str | None:

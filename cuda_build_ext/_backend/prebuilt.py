@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import http.client
 import re
+import shutil
 import time
 import urllib.parse
 import urllib.request
@@ -15,6 +16,7 @@ from packaging.tags import sys_tags
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
+from .._cache.store import Store
 from .._model.arch import Arch, ArchList, can_run, format_list
 from .._model.build_record import RECORD_FILE, BuildRecord
 from .._model.errors import BuildError, SettingError
@@ -24,6 +26,7 @@ from .._select.targets import names_targets
 from .._setuptools import import_check
 from .._setuptools.outputs import file_digest
 from .._setuptools.sdist_files import all_flags
+from .._steps.scratch import publish
 from . import wheel_inputs
 from .project import Project
 
@@ -50,8 +53,8 @@ def find(project: Project) -> Path | None:
     try:
         for digest, name in _candidates(place, project):
             try:
-                wheel = _download(place, name, project, WHEEL_LIMIT)
-                _check(wheel, digest, inputs.digest, project, torch)
+                wheel = _wheel(place, name, digest, project)
+                _check(wheel, inputs.digest, project, torch)
             except BuildError as error:
                 reasons.append(f"{name}: {error.summary}")
             else:
@@ -95,6 +98,25 @@ def _candidates(place: str, project: Project) -> list[tuple[str, str]]:
     return [(digest, filename) for _, digest, filename in sorted(found)]
 
 
+def _wheel(place: str, name: str, digest: str, project: Project) -> Path:
+    """Return the wheel that has this hash, from the cache if an earlier hook has downloaded it."""
+    settings, path = project.context.settings, Path(project.scratch, name)
+    is_kept = settings.cache and re.match("https?://", place)
+    store = Store(settings.cache_dir) if is_kept and settings.cache_dir else None
+    kept = store.prepare("prebuilt", digest) if store else None
+    with contextlib.suppress(OSError):
+        if store and kept and file_digest(shutil.copyfile(kept, path)) == digest:
+            store.mark_used(kept)
+            return path
+    if file_digest(_download(place, name, project, WHEEL_LIMIT)) != digest:
+        raise BuildError(f"its hash is not the one in {INDEX}")
+    with contextlib.suppress(OSError):
+        if store and kept:
+            publish(str(path), str(kept))
+            store.prune(settings.cache_size)
+    return path
+
+
 def _download(place: str, name: str, project: Project, limit: int) -> Path:
     """Copy a file from a URL or folder into the scratch folder, within limits of size and time."""
     if not re.match(r"(?:https?|file)://", place):
@@ -118,10 +140,8 @@ def _download(place: str, name: str, project: Project, limit: int) -> Path:
     return path
 
 
-def _check(wheel: Path, digest: str, sources: str, project: Project, torch: Framework) -> None:
+def _check(wheel: Path, sources: str, project: Project, torch: Framework) -> None:
     """Raise `BuildError` unless this wheel can take the place of a build here."""
-    if file_digest(wheel) != digest:
-        raise BuildError(f"its hash is not the one in {INDEX}")
     record = _record_in(wheel)
     if why := import_check.mismatch(record, torch):
         raise BuildError(why)

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import enum
 import os
+import re
+import sysconfig
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from packaging.version import Version
 from setuptools import Extension
 
 from .._config.read import declared_extensions
@@ -16,8 +20,11 @@ from .._model.arch import Arch, format_list
 from .._model.build_record import BuildRecord
 from .._model.errors import BuildError
 from .._model.toolchain import Toolkit
-from . import metadata
+from . import metadata, pyproject
 from .extensions import make_extension
+from .find_torch import Missing
+from .installer import Installer, torch_among
+from .wheel_edit import edited
 from .wheel_inputs import WheelInputs
 
 
@@ -25,6 +32,7 @@ class Purpose(enum.Enum):
     """What a hook is to produce."""
 
     SDIST = enum.auto()
+    REQUIREMENTS = enum.auto()
     METADATA = enum.auto()
     WHEEL = enum.auto()
     EDITABLE = enum.auto()
@@ -44,11 +52,15 @@ class Project:
     purpose: Purpose
     context: BuildContext
     scratch: str
-    no_torch: BuildError | None  # why torch wasn't found, to be raised if it is needed
+    installer: Installer
+    no_torch: Missing | None
     distribution: Any = None
     inputs: WheelInputs | None = None  # only for a wheel, from before its build
     has_compiled: bool = False
     record: BuildRecord | None = None
+    # For `finished`: the version without our label, and the lines of METADATA to replace.
+    _plain_version: str | None = None
+    _unpinned: dict[str, str] = field(default_factory=dict)
 
     @property
     def extensions(self) -> list[Extension]:
@@ -58,10 +70,11 @@ class Project:
         """Add the declared extensions and their metadata to what setuptools has read."""
         self.distribution = distribution
         self._add_extensions()
+        self._leave_the_limited_api()
         self._add_metadata()
         if self.purpose in (Purpose.WHEEL, Purpose.EDITABLE) and self.no_torch:
             if any(metadata.uses_torch(ext) and not ext.optional for ext in self.extensions):
-                raise self.no_torch
+                raise self.no_torch.error
 
     def _add_extensions(self) -> None:
         """Add the extensions of pyproject.toml, and apply the settings `skip` and `cpu-only`."""
@@ -94,22 +107,64 @@ class Project:
                 extensions.remove(extension)
         self.distribution.ext_modules = extensions or None
 
+    def _leave_the_limited_api(self) -> None:
+        """Build a plain wheel on a free-threaded Python, whose headers refuse the limited API."""
+        if sysconfig.get_config_var("Py_GIL_DISABLED"):
+            self.distribution.get_option_dict("bdist_wheel").pop("py_limited_api", None)
+            for extension in self.extensions:
+                if extension.py_limited_api:
+                    why = "a free-threaded Python has no limited API"
+                    self.context.reporter.notice(f"{extension.name} is for this Python only: {why}")
+                    metadata.drop_limited_api(extension)
+
     def _add_metadata(self) -> None:
         """Require the torch that the extensions are built for, and label the version if asked."""
         distribution, torch = self.distribution, self.context.framework
         if not any(map(metadata.uses_torch, self.extensions)):
             return
+        static = pyproject.static_dependencies()
+        if static is not None and not torch_among(static):
+            self.context.reporter.warn(
+                "uv takes project.dependencies as they are written, so it won't install torch\n"
+                '  fix:  add "torch" to them in pyproject.toml'
+            )
+        # A wheel is matched with prebuilt ones by its full metadata, so it is corrected afterwards.
+        is_wheel = self.purpose is Purpose.WHEEL
         # In a plain list, setuptools marks the requirements as Dynamic, so a wheel may narrow them.
         requirement = "torch"
         if torch is not None and self.purpose is not Purpose.SDIST:
-            requirement = metadata.torch_requirement(self.extensions, torch)
-            if self.context.settings.local_version:
+            pin = metadata.torch_requirement(self.extensions, torch)
+            # uv would write this metadata into its lock, where a pin would bar any other torch.
+            if self.installer.uses_lock and static is None:
+                self._unpinned = {f"Requires-Dist: {pin}": "Requires-Dist: torch"}
+            requirement = pin if is_wheel or not self._unpinned else "torch"
+            if self.context.settings.local_version and (is_wheel or not self.has_fixed_version):
                 version = distribution.metadata.get_version()
+                self._plain_version = str(Version(version)) if self.has_fixed_version else None
                 label = metadata.local_label(self.extensions, torch)
                 distribution.metadata.version = f"{version}{'.' if '+' in version else '+'}{label}"
         others = [other for other in distribution.install_requires or () if other != "torch"]
         requirements = [*others, requirement]
         distribution.install_requires = distribution.metadata.install_requires = requirements
+
+    @property
+    def has_fixed_version(self) -> bool:
+        """Whether the installer knows the version, from an sdist (PEP 643) or from its lock."""
+        installer, is_sdist = self.installer, os.path.isfile("PKG-INFO")
+        if installer.name == "uv":
+            makes_sdist = installer.has("--sdist") or not installer.has("--wheel")
+            return installer.uses_lock or is_sdist or (installer.command == "build" and makes_sdist)
+        # pip unpacks there only what it has looked up by name.
+        return is_sdist and bool(re.match(r"pip-(install|wheel|download)-", Path.cwd().parent.name))
+
+    def finished(self, wheel: Path) -> Path:
+        """Return the wheel, or a copy that has the version and requirements that were promised."""
+        if self._plain_version is None and not self._unpinned:
+            return wheel
+        if self._plain_version:
+            why = f"{self.installer} expects {self._plain_version}"
+            self.context.reporter.notice(f"the wheel's version gets no label, as {why}")
+        return edited(wheel, self._plain_version or wheel.name.split("-")[1], self._unpinned)
 
     def make_record(self, built: Mapping[str, Built]) -> BuildRecord | None:
         """Make the build record. None if nothing that was built uses torch."""

@@ -15,6 +15,7 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 
 from .. import _resources
+from .._backend import vendored
 from .._console.reporter import write_message
 from .._model.errors import BuildError
 
@@ -35,7 +36,13 @@ def add_to(subcommands: Any) -> None:
     parser = subcommands.add_parser("init", help="write a small working project")
     parser.add_argument("folder", nargs="?", type=Path, default=Path(), metavar="FOLDER")
     parser.add_argument("--name", help="the project's name (default: the folder's)")
-    parser.add_argument(
+    origin = parser.add_mutually_exclusive_group()
+    origin.add_argument(
+        "--vendor",
+        action="store_true",
+        help="put a copy of cuda-build-ext into the project; in an existing one, do only that",
+    )
+    origin.add_argument(
         "--from",
         dest="url",
         metavar="URL",
@@ -47,13 +54,21 @@ def add_to(subcommands: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Write the project's files, unless any of them is in the way."""
     folder: Path = arguments.folder
+    if arguments.vendor and os.path.isfile(folder / "pyproject.toml"):
+        _vendor_into_existing(folder)
+        return
     name = arguments.name or folder.resolve().name
     package = re.sub(r"[-.]", "_", name).lower()
     is_valid = re.fullmatch(r"[A-Za-z](?:[\w.-]*[A-Za-z0-9])?", name, re.ASCII)
     if not is_valid or keyword.iskeyword(package) or package in _RESERVED:
         raise BuildError(f"{name!r} can't name a package", fix="add --name my-kernels")
-    requirement = _requirement(arguments.url or _own_origin())
-    values = {"NAME": name, "PACKAGE": package, "REQUIREMENT": json.dumps(requirement)}
+    requirement = "" if arguments.vendor else _requirement(arguments.url or _own_origin())
+    requires = f"requires = [{json.dumps(requirement)}]" if requirement else None
+    values = {
+        "NAME": name,
+        "PACKAGE": package,
+        "REQUIRES": requires or vendored.build_system_lines(),
+    }
 
     def filled(text: str) -> str:
         return re.sub(r"@([A-Z]+)@", lambda found: values[found[1]], text)
@@ -68,6 +83,8 @@ def run(arguments: argparse.Namespace) -> None:
             fix="name a new folder",
         )
     try:
+        if arguments.vendor:
+            print(vendored.copy_into(folder))
         for path, template in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("x", encoding="utf-8") as file:
@@ -76,8 +93,24 @@ def run(arguments: argparse.Namespace) -> None:
     except OSError as error:
         raise BuildError(f"the project can't be written: {error}") from None
     if "file://" in requirement:
-        write_message(f"note: for CI, replace {requirement} in pyproject.toml by a git URL\n")
+        write_message(
+            f"note: only this machine has {requirement}; for others, "
+            "put a git URL in pyproject.toml, or run init --vendor\n"
+        )
     write_message(f"next: cd {shlex.quote(str(folder))} && pip install -e . && pytest\n")
+
+
+def _vendor_into_existing(folder: Path) -> None:
+    """Add or update the copy of this package, and make pyproject.toml use it."""
+    path = folder / "pyproject.toml"
+    try:
+        data = vendored.pointing_at_the_copy(path).encode("utf-8", "surrogateescape")
+        print(vendored.copy_into(folder))
+        if data != path.read_bytes():
+            path.write_bytes(data)
+            print(path)
+    except OSError as error:
+        raise BuildError(f"the copy can't be written: {error}") from None
 
 
 def _is_blocked(path: Path) -> bool:
@@ -111,5 +144,5 @@ def _own_origin() -> str:
             return str(origin["url"])
     raise BuildError(
         "it isn't recorded where this cuda-build-ext was installed from",
-        fix="add --from with its git URL or folder",
+        fix="add --from with its git URL or folder, or --vendor",
     )

@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterable
 
 PIP_BUILD_FOLDER = "pip-build-env-"
+# In the cache's top folder, for copies that outlast those. Pruning would leave half of a toolkit,
+# so it isn't among the entries.
+FETCHED_FOLDER = "fetched-v1"
 
 
 def is_isolated(path_parts: Iterable[str]) -> bool:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import re
 import sys
 import sysconfig
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
-
-import psutil
+from typing import NamedTuple
 
 from .._config.environment import Environment
 from .._model.build_isolation import is_isolated
@@ -21,14 +19,24 @@ from .locations import find_programs
 from .process import read_text, run_capture
 
 _QUERY = """
-import importlib.util, json, sys, sysconfig
+import importlib.metadata, importlib.util, json, sysconfig
 spec = importlib.util.find_spec("torch")
-print(json.dumps([spec and spec.origin, sysconfig.get_config_var("SOABI")]))
+version = next((torch.version for torch in importlib.metadata.distributions(name="torch")), None)
+print(json.dumps([spec and spec.origin, version, sysconfig.get_config_var("SOABI")]))
 """
 # What pip sets to hide the environment from the build.
 _ISOLATING = ("PYTHONPATH", "PYTHONNOUSERSITE")
-# With these, uv installs somewhere other than the active environment.
-_UV_ELSEWHERE = ("--system", "--target", "--prefix", "--directory", "--project", "--config-file")
+
+
+class InstalledTorch(NamedTuple):
+    """A torch's folder, and its version as installers see it: PyPI's has no `+cu130` there."""
+
+    folder: Path
+    version: str | None
+
+
+class OtherPythonError(BuildError):
+    """An environment's torch is for another release of Python than this build is."""
 
 
 @dataclass(frozen=True)
@@ -55,53 +63,31 @@ def named_destination(path: str, environment: Environment) -> Destination:
     return Destination(found[0], "torch-python")
 
 
-def installers_destination(environment: Environment) -> Destination | None:
-    """Find the Python that pip, uv or build is working for. None where that can't be known."""
+def installers_destination(argv: Sequence[str], environment: Environment) -> Destination | None:
+    """Find the Python that runs pip or build, given its command line and its variables."""
     if not is_isolated(Path(sys.prefix).parts[-3:]):
         return Destination(sys.executable, "the Python that runs the installer")
     config = read_text(Path(sys.prefix, "pyvenv.cfg"))
     if made_by := re.search(r"^command = (.+?) -m venv ", config, re.MULTILINE):
         return Destination(made_by[1], "the Python that made the build environment")
-    with contextlib.suppress(psutil.Error, BuildError):
-        installer = psutil.Process().parent()
-        if installer is not None:
-            return _destination_of(installer)
+    # Before Python 3.11, pyvenv.cfg doesn't name its maker.
+    if argv and os.path.basename(argv[0]).startswith("python"):
+        if found := find_programs(argv[0], environment):
+            return Destination(found[0], "the Python that runs the installer")
     return None
 
 
-def _destination_of(installer: psutil.Process) -> Destination | None:
-    """Read the destination from the installer's command line and environment."""
-    argv, variables = installer.cmdline(), installer.environ()
-    chosen = None
-    if installer.name() != "uv":  # before Python 3.11, pyvenv.cfg doesn't name its maker
-        if argv and os.path.basename(argv[0]).startswith("python"):
-            chosen = argv[0]
-    elif not any(argument.startswith(_UV_ELSEWHERE) for argument in argv):
-        arguments = [part for argument in argv for part in argument.split("=", 1)]
-        named = [value for flag, value in pairwise(arguments) if flag in ("-p", "--python")]
-        chosen = named[-1] if named else variables.get("UV_PYTHON")
-        if chosen is None and "pip" in argv and "UV_SYSTEM_PYTHON" not in variables:
-            chosen = variables.get("VIRTUAL_ENV")
-        if chosen is not None and os.sep not in chosen:  # a version, which only uv can resolve
-            return None
-    if chosen is None:
-        return None
-    path = os.path.join(installer.cwd(), chosen) if os.sep in chosen else chosen
-    python = named_destination(path, Environment(variables)).python
-    return Destination(python, f"named to {installer.name()}")
-
-
-def torch_of(destination: Destination, environment: Environment) -> Path | None:
+def torch_of(destination: Destination, environment: Environment) -> InstalledTorch | None:
     """Ask a Python where its torch is. Raises `BuildError` if its ABI isn't this Python's."""
     variables = {n: v for n, v in environment.variables.items() if n not in _ISOLATING}
     # In the root folder, no project's own `torch` folder can be found by accident.
     result = run_capture([destination.python, "-c", _QUERY], Environment(variables), folder=os.sep)
     if not result.ok or not result.last_line.startswith("["):
         raise BuildError(f"{destination} can't be run: {result.last_line}")
-    origin, abi = json.loads(result.last_line)
+    origin, version, abi = json.loads(result.last_line)
     if origin and abi != (ours := sysconfig.get_config_var("SOABI")):
-        raise BuildError(
+        raise OtherPythonError(
             f"{destination} is {abi}, and this build is for {ours}",
             fix="run the installer with that Python",
         )
-    return Path(origin).parent if origin else None
+    return InstalledTorch(Path(origin).parent, version) if origin else None

@@ -48,8 +48,7 @@ def _load() -> None:
     cxx11_abi = bool(getattr(torch._C, "_GLIBCXX_USE_CXX11_ABI", True))
     if why := mismatch(BUILT, str(torch.__version__), torch.version.cuda, cxx11_abi):
         raise ImportError(
-            f"{__name__} can't be imported: {why}\n"
-            f"  fix:  pip install --force-reinstall --no-deps --no-cache-dir {_requirement()}",
+            f"{__name__} can't be imported: {why}\n  fix:  {_rebuild_command()}",
             name=__name__,
         )
     path = os.path.join(os.path.dirname(os.path.dirname(__file__)), str(BUILT["library"]))
@@ -57,6 +56,21 @@ def _load() -> None:
     assert spec and spec.loader
     sys.modules[__name__] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+
+
+def _rebuild_command() -> str:
+    """Say how to build the package again, with the tool that installed it."""
+    import importlib.metadata
+
+    name = str(BUILT["distribution"])
+    found = next(iter(importlib.metadata.distributions(name=name)), None)
+    if found is None or (found.read_text("INSTALLER") or "").strip() != "uv":
+        return f"pip install --force-reinstall --no-deps --no-cache-dir {_requirement()}"
+    is_project = os.path.exists(os.path.join(sys.prefix, os.pardir, "uv.lock"))
+    command = (
+        "uv sync --reinstall-package" if is_project else "uv pip install --reinstall --no-deps"
+    )
+    return f"uv cache clean {name} && {command} {name if is_project else _requirement()}"
 
 
 def _requirement() -> str:
@@ -79,6 +93,8 @@ def _requirement() -> str:
     if vcs := origin.get("vcs_info"):
         inside = f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
         return shlex.quote(f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}{inside}")
+    if origin.get("url", "").endswith((".tar.gz", ".zip")):
+        return shlex.quote(origin["url"])
     return f"--no-binary {name} {name}"
 
 

@@ -105,13 +105,14 @@ def test_an_sdist_is_complete_and_needs_no_toolkit(demo, tmp_path):
         "unrelated/b.h",
     ):
         demo.write(name, "")
-    demo.hook("build_sdist", str(tmp_path), CUDA_HOME="/nowhere")
+    output = demo.hook("build_sdist", str(tmp_path), CUDA_HOME="/nowhere")
     with tarfile.open(tmp_path / "demo-1.0.tar.gz") as archive:
         names = {each.partition("/")[2] for each in archive.getnames()}
         about = archive.extractfile("demo-1.0/PKG-INFO").read().decode()
     assert {"csrc/detail/value.h", "shared/table.def", "include/lib/a.h", "cpu/a.cpp"} <= names
     assert "unrelated/b.h" not in names
     assert "Requires-Dist: torch\n" in about
+    assert re.search(r"only on this machine, as it requires \S+ @ file:.*\n.*init --vendor", output)
     assert "dynamic: requires-dist" in about.lower()
     run(["tar", "xf", "demo-1.0.tar.gz"], cwd=tmp_path)
     records = [
@@ -163,7 +164,7 @@ def test_the_limited_api_and_the_stable_abi(demo):
     )
     wheel = demo.wheel()
     assert "-cp310-abi3-" in wheel.name
-    assert "Requires-Dist: torch>=2.10\n" in read(wheel, "METADATA").decode()
+    assert "Requires-Dist: torch>=2.10.0.dev0\n" in read(wheel, "METADATA").decode()
     assert json.loads(read(wheel, "cuda-build-ext.json"))["stable_abi"] == "2.10"
 
 

@@ -6,6 +6,7 @@ import sys
 import jsonschema
 import pytest
 from installers import Demo, unpacked
+from packaging.requirements import Requirement
 from projects import REPOSITORY, clean_environment, run
 
 from cuda_build_ext import SettingError
@@ -40,6 +41,54 @@ def test_nothing_is_overwritten(tmp_path):
     assert "csrc/axpy.cu" in init(tmp_path, "--name", "demo", ok=False)
     assert [each.name for each in tmp_path.rglob("*")] == ["csrc", "axpy.cu"]
     assert "can't name a package" in init(tmp_path / "1 2", ok=False)
+
+
+def vendor(folder, ok=True):
+    return run([sys.executable, "-m", "cuda_build_ext", "init", "--vendor", folder], ok=ok)
+
+
+def test_vendor_edits_only_the_build_system_and_updates_its_copy(tmp_path):
+    before = '# é\r\n[tool.x]\r\nrequires = ["a"]\r\n[build-system]\r\n'
+    after = '  # mine\r\nbuild-backend = "cuda_build_ext.backend"\r\n'
+    requires = f'requires = [\r\n"x[y]",  # ]\r\n"Cuda_Build_Ext @ {URL}", "cuda-build-ext-more"]'
+    (path := tmp_path / "pyproject.toml").write_bytes(f"{before}{requires}{after}".encode())
+    vendor(tmp_path)
+    text = path.read_bytes().decode()
+    assert text.startswith(before) and text.endswith(after)
+    ours = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
+    table = tomllib.loads(text)["build-system"]
+    assert table["requires"] == ["x[y]", "cuda-build-ext-more", *map(str, map(Requirement, ours))]
+
+    copy = tmp_path / table["backend-path"][0] / "cuda_build_ext"
+    (copy / "backend.py").write_text("old")
+    (copy / "removed_since.py").touch()
+    vendor(tmp_path)
+    assert (copy / "backend.py").read_text() == (
+        REPOSITORY / "cuda_build_ext/backend.py"
+    ).read_text()
+    assert not (copy / "removed_since.py").exists()
+    assert list(copy.parent.iterdir()) == [copy]
+    assert path.read_bytes().decode() == text
+
+    (copy / "backend.py").unlink()
+    assert "is no earlier copy" in vendor(tmp_path, ok=False)
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ('[build-system]\nrequires = []\nbuild-backend = "hatchling.build"', "another backend"),
+        ("[build-system", "not valid TOML"),
+        (
+            'build-system = { requires = [], build-backend = "cuda_build_ext.backend" }',
+            "write this",
+        ),
+    ],
+)
+def test_vendor_leaves_a_project_that_it_cannot_edit_alone(text, says, tmp_path):
+    (tmp_path / "pyproject.toml").write_text(text)
+    assert says in vendor(tmp_path, ok=False)
+    assert [path.read_text() for path in tmp_path.iterdir()] == [text]
 
 
 @pytest.mark.slow

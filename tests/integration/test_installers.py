@@ -8,12 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from index import small_torch
 from installers import (
     Demo,
     Venv,
+    conda_create,
     hide_system_toolkits,
     install_toolkit,
-    read,
     repository_copy,
     source_copy,
 )
@@ -93,11 +94,11 @@ def test_an_editable_install_recompiles_only_what_changed_and_a_failure_changes_
 
 
 @pytest.mark.slow
-def test_with_no_torch_metadata_and_sdists_work_and_a_wheel_says_the_fix(demo, tmp_path, venv):
+def test_an_sdist_needs_no_torch_and_a_wheel_takes_a_named_one(demo, tmp_path, venv):
     bare = Venv(tmp_path / "bare", with_torch=False)
     bare.link("build", "pyproject_hooks", "packaging", "tomli*")
     bare.run("-m", "build", "--sdist", cwd=demo.root, env=demo.environment(CUDA_HOME="/nowhere"))
-    output = pip(bare, demo, ".", ok=False)
+    output = pip(bare, demo, "--config-settings", f"torch-python={bare.folder}", ".", ok=False)
     assert "Preparing metadata (pyproject.toml): finished with status 'done'" in output
     assert f"{bare.python} -m pip install torch" in output
     pip(bare, demo, "--config-settings", f"torch-python={venv.folder}", ".")
@@ -105,12 +106,15 @@ def test_with_no_torch_metadata_and_sdists_work_and_a_wheel_says_the_fix(demo, t
 
 
 @pytest.mark.slow
-def test_where_uv_hides_the_target_the_message_has_the_exact_fix(demo, venv):
-    command = [*UV, "build", "--wheel", "--python", "{}.{}".format(*sys.version_info)]
-    environment = demo.environment(UV_NATIVE_TLS=1, VIRTUAL_ENV=venv.folder)
-    assert "add -C torch-python=" in run(command, ok=False, cwd=demo.root, env=environment)
-    run([*command, "-C", f"torch-python={venv.folder}"], cwd=demo.root, env=environment)
-    assert read(next(demo.root.glob("dist/*.whl")), "cuda-build-ext.json")
+def test_a_free_threaded_python_gets_a_plain_wheel_for_the_limited_api(demo, our_wheel, tmp_path):
+    python = conda_create(tmp_path / "conda", "python-freethreading", "pip") / "bin/python"
+    torch = small_torch(tmp_path / "files", "2.14.1")
+    demo.declare(our_wheel.as_uri(), extension="limited-api = 3.10")
+    command = [python, "-m", "pip", "install", "-v", torch, "."]
+    output = run(command, cwd=demo.root, env=demo.environment())
+    assert "demo._C is for this Python only" in output
+    assert re.search(r"demo-1\.0-cp3\d+-cp3\d+t-", output)
+    assert run([python, "-c", "from demo import _C; print(_C.value)"], cwd="/").endswith("1\n")
 
 
 @pytest.mark.slow
@@ -119,7 +123,7 @@ def test_a_venv_with_only_torch_gets_the_compiler_wheels(venv, demo, repository,
     hidden = hide_system_toolkits(tmp_path / "hidden")
     output = pip(venv, demo, ".", **hidden, TORCH_CUDA_ARCH_LIST=None)
     assert targets_in(*venv.site.glob("demo/_C*.so")) == ALL_TARGETS
-    assert re.search(r"CUDA 13.\d+ in \S*pip-build-env\S* \(NVIDIA's wheels\)", output)
+    assert re.search(r"CUDA 13.\d+ in \S*fetched-v1\S* \(NVIDIA's wheels\)", output)
     assert venv.value() == 1
 
 

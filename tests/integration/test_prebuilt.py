@@ -48,13 +48,16 @@ def test_a_prebuilt_wheel_is_taken_only_when_everything_matches(tmp_path):
             assert (
                 demo.wheel({"prebuilt": place}, CUDA_HOME="/nowhere", **LOCAL).read_bytes() == data
             )
+        (release / name).unlink()  # it was downloaded once, and the cache has it
+        assert demo.wheel({"prebuilt": url}, CUDA_HOME="/nowhere", **LOCAL).read_bytes() == data
         assert "built for 8.0;8.6, and not 9.0" in refusal(url, TORCH_CUDA_ARCH_LIST="9.0")
         assert "404" in refusal(url + "/{cuda}")
         assert "{gpu} is not a placeholder" in refusal(url + "/{gpu}")
         demo.declare(value=2)
         assert "built from other sources" in refusal(url)
         demo.declare(value=1)
-        (release / name).write_bytes(data + b"x")
+        for copy in (release / name, *demo.cache.glob("v1/prebuilt/*/*")):
+            copy.write_bytes(data + b"x")
         assert demo.wheel({"prebuilt": url}, **LOCAL).read_bytes() != data + b"x"
         assert "compiling, as no prebuilt wheel fits" in demo.output
         assert "its hash is not the one in SHA256SUMS" in demo.output

@@ -1,0 +1,61 @@
+"""What pyproject.toml says to other tools, for use before setuptools has read it."""
+
+from __future__ import annotations
+
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from .._probe.process import read_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """Parse a document. A malformed one is empty, and the tool that owns it reports that."""
+    try:
+        return dict(tomllib.loads(text.lstrip("\ufeff")))
+    except ValueError:
+        return {}
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    return parse_toml(read_text(path))
+
+
+def static_dependencies() -> list[str] | None:
+    """Return `project.dependencies`, or None if only running the backend can tell them."""
+    project = table("project")
+    if not project or "dependencies" in strings_in(project, "dynamic"):
+        return None
+    return strings_in(project, "dependencies")
+
+
+def build_requirements() -> list[str]:
+    return strings_in(table("build-system"), "requires")
+
+
+def backend_path() -> list[str]:
+    return strings_in(table("build-system"), "backend-path")
+
+
+def is_ours(requirement: str) -> bool:
+    """Whether a requirement is on this package."""
+    return bool(re.match(r"(?i)\s*cuda[-_.]build[-_.]ext(?![\w.-])", requirement))
+
+
+def table(*names: str) -> dict[str, Any]:
+    """Return a table of the project in the current folder, which is empty if there is none."""
+    found = read_toml(Path("pyproject.toml"))
+    for name in names:
+        found = found[name] if isinstance(found.get(name), dict) else {}
+    return found
+
+
+def strings_in(table: dict[str, Any], key: str) -> list[str]:
+    listed = table.get(key)
+    return list(map(str, listed)) if isinstance(listed, list) else []

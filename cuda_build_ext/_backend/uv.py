@@ -1,0 +1,184 @@
+"""Ask uv which environment a command is for, and which torch its lock file selects."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.markers import Marker
+from packaging.requirements import Requirement
+
+from .._probe.destination import Destination
+from .._probe.process import read_text
+from .installer import Installer, torch_among
+from .pyproject import parse_toml, read_toml, strings_in, table
+
+NAME_IT = "add -C torch-python=/path/to/the/environment to the command"
+_INTERPRETER_OPTIONS = """
+    -p --python --system --managed-python --no-managed-python --python-preference
+    --config-file --no-config --project --cache-dir
+""".split()
+# They choose among the packages of a lock file, which may hold one torch for each extra.
+_SELECTING_OPTIONS = """
+    --extra --all-extras --no-extra --group --no-group --only-group --all-groups
+    --no-default-groups --dev --no-dev --only-dev --package --all-packages
+""".split()
+
+
+def pip_destination(uv: Installer) -> Destination | None:
+    """Find the environment that `uv pip` works on. None for a bare folder, as with `--target`."""
+    # uv weighs flags, variables and several files, so it is asked rather than imitated. With -v,
+    # it names even the default environment.
+    arguments = uv.arguments(*_INTERPRETER_OPTIONS, "-t", "--target", "--prefix")
+    why = "uv doesn't tell which environment this build is for"
+    output = uv.run("pip", "list", "-v", *arguments, why=why, fix=NAME_IT)
+    found = re.search(r"(?m)Using \w+ \S+ environment at:? (.+)$", output)
+    return _environment_at(Path(uv.folder, found[1]), f"chosen by {uv}") if found else None
+
+
+def named_python(uv: Installer) -> str | None:
+    """Return the path that `--python` or `UV_PYTHON` gives. None if that is only a version."""
+    named = (uv.values("-p", "--python") or [uv.environment.get("UV_PYTHON") or ""])[-1]
+    return os.path.join(uv.folder, os.path.expanduser(named)) if os.sep in named else None
+
+
+def active_environment(uv: Installer) -> Destination | None:
+    prefix = uv.environment.get("VIRTUAL_ENV") or uv.environment.get("CONDA_PREFIX")
+    return _environment_at(Path(uv.folder, prefix), "the active environment") if prefix else None
+
+
+def unwatched(files: Iterable[str]) -> list[str]:
+    """List the files of the project being built after whose edit uv would not build it again."""
+    settings = table("tool", "uv")
+    if settings.get("reinstall-package") or settings.get("reinstall"):
+        return []
+    keys = settings.get("cache-keys")
+    named = (key.get("file") if isinstance(key, dict) else key for key in keys or ())
+    patterns, watched = [key for key in named if isinstance(key, str)], set[str]()
+    while patterns:
+        pattern = patterns.pop()
+        if choice := re.fullmatch(r"(.*)\{([^{}]*)\}(.*)", pattern):
+            patterns += (choice[1] + part + choice[3] for part in choice[2].split(","))
+        else:
+            watched.update(map(os.path.normpath, glob.glob(pattern, recursive=True)))
+    return sorted(set(files) - watched)
+
+
+def _environment_at(prefix: Path, how: str) -> Destination | None:
+    # A prefix such as /usr may hold several Pythons. uv builds with the one that it installs for.
+    names = ("bin/python{}.{}".format(*sys.version_info), "bin/python", "Scripts/python.exe")
+    pythons = (prefix / name for name in names if (prefix / name).is_file())
+    return next((Destination(str(python), how) for python in pythons), None)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """The project that a command of uv works on, which need not be the one being built."""
+
+    uv: Installer
+    start: Path  # where uv starts to look for it
+
+    @classmethod
+    def of(cls, uv: Installer) -> Workspace:
+        named = uv.values("--project") or [uv.environment.get("UV_PROJECT") or ""]
+        source = uv.operands[0] if uv.command == "build" and uv.operands else named[-1]
+        return cls(uv, Path(os.path.abspath(Path(uv.folder, source))))
+
+    @property
+    def projects(self) -> list[Path]:
+        """The folders with a pyproject.toml, nearest first. Empty if the command ignores them."""
+        if self._script() is not None or self.uv.has("--no-project") or not self.start.is_dir():
+            return []
+        return [f for f in (self.start, *self.start.parents) if (f / "pyproject.toml").exists()]
+
+    @property
+    def lock(self) -> Path | None:
+        """Its uv.lock, if there is one and the command follows it."""
+        projects = self.projects
+        for folder in projects:
+            if (lock := folder / "uv.lock").is_file():
+                # A project may lie inside another without being a member of its workspace.
+                sources = (one.get("source", {}) for one in read_toml(lock).get("package", ()))
+                paths = {source.get("editable") or source.get("virtual") for source in sources}
+                is_member = os.path.relpath(projects[0], folder) in paths
+                return lock if folder == projects[0] or is_member else None
+        return None
+
+    def torch_requirements(self) -> list[Requirement]:
+        """List what its script or its nearest pyproject.toml asks of torch."""
+        about = self._script() or {}
+        for folder in self.projects[:1]:
+            about = read_toml(folder / "pyproject.toml").get("project", {})
+        return torch_among(strings_in(about, "dependencies"))
+
+    def _script(self) -> dict[str, Any] | None:
+        """Return the inline metadata (PEP 723) of the script that the command is for, if any."""
+        uv, is_run = self.uv, self.uv.command == "run"
+        named = [name for name in uv.operands if name.endswith(".py") or uv.has("-s", "--script")]
+        if named and (is_run or uv.has("--script")):
+            path = Path(uv.folder, named[0])
+            text = read_text(path) if os.path.isfile(path) else ""
+            if block := re.search(r"(?ms)^# /// script$(.*?)^# ///$", text):
+                return parse_toml(re.sub(r"(?m)^# ?", "", block[1]))
+        return None
+
+    @property
+    def destination(self) -> Destination | None:
+        """Its environment, if that exists."""
+        variables, lock = self.uv.environment, self.lock
+        active = variables.get("VIRTUAL_ENV") if self.uv.has("--active") else None
+        named = active or variables.get("UV_PROJECT_ENVIRONMENT") or ".venv"
+        return _environment_at((lock.parent if lock else self.start) / named, "the project's")
+
+    def locked_torch(self, scratch: str) -> str | None:
+        """Return the version of the torch that the command would install, if any."""
+        if self.lock is None or "torch" in self.uv.values("--no-install-package"):
+            return None
+        listing = Path(scratch, "pylock.toml")
+        arguments = "--format", "pylock.toml", "--output-file", str(listing)
+        self._run("export", *arguments, why=f"uv can't read {self.lock}")
+        for package in read_toml(listing).get("packages", ()):
+            if package["name"] == "torch" and "version" in package:
+                if "marker" not in package or Marker(package["marker"]).evaluate():
+                    return str(package["version"])
+        return None
+
+    def install_torch(self, prefix: Path) -> Destination | None:
+        """Make an environment with only the locked torch and what that needs.
+
+        uv builds before it installs. The files are linked from its cache, where the running command
+        is putting them anyway, so nothing is downloaded twice.
+        """
+        assert self.lock is not None
+        packages = read_toml(self.lock)["package"]
+        needed, pending = set(), ["torch"]
+        while pending:
+            needed.add(name := pending.pop())
+            for package in (package for package in packages if package["name"] == name):
+                extras = package.get("optional-dependencies", {}).values()
+                for group in (package.get("dependencies", ()), *extras):
+                    pending += {dependency["name"] for dependency in group} - needed
+        others = sorted({package["name"] for package in packages} - needed)
+        self._run(
+            "sync",
+            "--no-active",
+            f"--python={os.path.realpath(sys.executable)}",
+            *(f"--no-install-package={name}" for name in others),
+            why="uv can't install the locked torch for the build",
+            UV_PROJECT_ENVIRONMENT=str(prefix),
+        )
+        return _environment_at(prefix, "made from uv.lock")
+
+    def _run(self, command: str, *arguments: str, why: str, **variables: str) -> None:
+        uv = self.uv
+        selection = uv.arguments(*_SELECTING_OPTIONS)
+        selection += (f"--extra={extra}" for extra in uv.values("--optional"))  # from `uv add`
+        common = "--frozen", f"--project={self.start}", *uv.source_arguments(), *selection
+        # A CI job often sets UV_LOCKED, which uv refuses beside --frozen.
+        uv.run(command, *common, *arguments, why=why, fix=NAME_IT, UV_LOCKED="0", **variables)

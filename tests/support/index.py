@@ -1,0 +1,119 @@
+"""A package index in a folder, with stand-ins for torch, so that no test downloads the real one."""
+
+import importlib.metadata
+import re
+import sys
+import zipfile
+from pathlib import Path
+
+from installers import SITE, kept_folder, source_copy
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from projects import run
+
+# A module that tells which torch's headers it was compiled with.
+SOURCE = """\
+#include <Python.h>
+#include <stand_in.h>
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C"};
+PyMODINIT_FUNC PyInit__C() {
+  PyObject* module = PyModule_Create(&definition);
+  PyModule_AddStringConstant(module, "torch", TORCH_VERSION);
+  PyModule_AddIntConstant(module, "value", 1);
+  return module;
+}
+"""
+
+
+class Index:
+    """A simple repository (PEP 503), which pip and uv read through a `file:` URL."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.url = self.folder.as_uri()
+
+    def add(self, *files):
+        for file in files:
+            page = self.folder / canonicalize_name(file.name.partition("-")[0])
+            page.mkdir(exist_ok=True)
+            (page / file.name).symlink_to(file)
+            names = (path.name for path in page.iterdir() if path.name != "index.html")
+            links = "".join(f'<a href="{name}">{name}</a>\n' for name in names)
+            (page / "index.html").write_text(f"<!DOCTYPE html>\n{links}")
+        return self
+
+    @property
+    def variables(self):
+        """Under these, pip and uv know no other source of packages."""
+        ignored = "PIP_FIND_LINKS PIP_EXTRA_INDEX_URL PIP_CONSTRAINT VIRTUAL_ENV CONDA_PREFIX"
+        return {
+            **dict.fromkeys(ignored.split()),
+            "PIP_CONFIG_FILE": "/dev/null",
+            "PIP_INDEX_URL": self.url,
+            "PIP_NO_COMPILE": "0",  # pip reads this as the value of "compile"
+            "PIP_CACHE_DIR": self.folder.with_name("pip-cache"),
+            "UV_DEFAULT_INDEX": self.url,
+            "UV_CACHE_DIR": self.folder.with_name("uv-cache"),
+            "UV_PYTHON_DOWNLOADS": "never",
+        }
+
+
+def write_wheel(folder, name, version, files, requires=()):
+    info = f"{name}-{version}.dist-info"
+    about = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    files = {
+        **files,
+        f"{info}/METADATA": about + "".join(f"Requires-Dist: {each}\n" for each in requires),
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    }
+    files[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in (*files, f"{info}/RECORD"))
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{name}-{version}-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w") as archive:
+        for member, text in files.items():
+            archive.writestr(member, text)
+    return path
+
+
+def small_torch(folder, version, cuda="13.0"):
+    """A wheel with one header, against which an extension compiles, links and imports."""
+    libraries = "c10 c10_cuda torch torch_cpu torch_cuda torch_python".split()
+    files = {
+        "torch/__init__.py": "from . import version\n__version__ = version.__version__\n_C = None\n",
+        "torch/version.py": f"__version__ = {version!r}\ncuda = {cuda!r}\n",
+        "torch/include/stand_in.h": f'#define TORCH_VERSION "{version}"\n',
+        **{f"torch/lib/lib{name}.so": "/* an empty linker script */" for name in libraries},
+    }
+    return write_wheel(folder, "torch", version, files)
+
+
+def linked_wheels(folder):
+    """Wheels that put this Python's own torch, NumPy and pytest on the path of an environment."""
+    site = folder / "site"
+    if not site.exists():
+        site.mkdir(parents=True)
+        for path in SITE.iterdir():
+            is_tool = re.match(
+                r"pip|setuptools|wheel|build|uv|cuda_build_ext|__editable__", path.name
+            )
+            if not is_tool and path.suffix != ".pth":
+                (site / path.name).symlink_to(path)
+    return [
+        write_wheel(folder, name, importlib.metadata.version(name), {f"{name}.pth": f"{site}\n"})
+        for name in ("torch", "numpy", "pytest")
+    ]
+
+
+def build_requirements(tmp_path_factory):
+    """This package's wheel, and then those of its dependencies and of `build`."""
+    source = source_copy(tmp_path_factory.mktemp("wheel") / "source")
+    run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=source)
+    needed = map(Requirement, importlib.metadata.requires("cuda-build-ext"))
+    names = [each.name for each in needed if "extra" not in str(each.marker)]
+
+    def download(folder):
+        run([sys.executable, "-m", "pip", "download", "--dest", folder, "build", *names])
+
+    name = "wheels-{}.{}".format(*sys.version_info)
+    return [*source.glob("dist/*.whl"), *kept_folder(name, tmp_path_factory, download).iterdir()]
