@@ -133,7 +133,7 @@ class _BuildExt(BuildExtension if TYPE_CHECKING else object):  # type: ignore[mi
     def _summary(self, extension: Extension) -> Built:
         """Say what an extension was built with and for. Only the binary knows what torch made."""
         if plan := self.built[extension.name]:
-            return Built(plan.toolkit, plan.archs)
+            return Built(plan.toolkit, plan.archs, plan.repairs)
         if not metadata.uses_cuda(extension):
             return Built(None, ())
         sources = device_code(read_elf(self._locations(extension)[0]))

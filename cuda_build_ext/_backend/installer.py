@@ -11,7 +11,7 @@ import os
 import re
 import shlex
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import psutil
@@ -86,6 +86,14 @@ class Installer:
         options = [*self.options, *(o for line in self._file_lines() for o in _options_in(line))]
         return _spelled([o for o in options if o[0] in (*_SOURCE_VALUES, *_SOURCE_SWITCHES)])
 
+    def requirements(self) -> list[str]:
+        """List what an install command names, on its command line and in requirement files."""
+        files = [o for o in self.options if o[0] in ("-r", "--requirement", "--requirements")]
+        lines = list(replace(self, options=tuple(files))._file_lines())
+        options = [*self.options, *(o for line in lines for o in _options_in(line))]
+        editable = (value for flag, value in options if flag in ("-e", "--editable") and value)
+        return [*self.operands, *editable, *(line for line in lines if line[:1] not in "-")]
+
     def torch_requirements(self) -> list[Requirement]:
         """List what the command line, and its requirement and constraint files, ask of torch."""
         named = self.values("-w", "--with") if self.command == "run" else self.operands
@@ -159,22 +167,34 @@ def running_installer() -> Installer:
         program: tuple[str, ...] = (parent.exe(),) if parent.name() in ("uv", "uv.exe") else ()
     except (psutil.Error, OSError):
         return Installer()
-    takes_value = {*_SOURCE_VALUES, *_FILE_OPTIONS, *_MORE_VALUES}
     if program:
-        name = "uv"
-        usage = run_capture([*program, "run", "--help"], environment).text
+        installer = parse_installer("uv", program, argv[1:], environment, ["run"])
+        return replace(installer, folder=folder)
+    scripts = (i for i, argument in enumerate(argv[:4]) if _is_pip(argument))
+    if (last := next(scripts, None)) is None:
+        python = [os.path.join(folder, a) if os.sep in a else a for a in argv[:1]]
+        return Installer("", tuple(python), folder=folder, environment=environment)
+    installer = parse_installer("pip", tuple(argv[: last + 1]), argv[last + 1 :], environment)
+    return replace(installer, folder=folder)
+
+
+def parse_installer(
+    name: str,
+    program: tuple[str, ...],
+    arguments: Sequence[str],
+    environment: Environment,
+    documented_by: Sequence[str] = (),
+) -> Installer:
+    """Read a command line. The help of the subcommand `documented_by` tells more of its options."""
+    takes_value = {*_SOURCE_VALUES, *_FILE_OPTIONS, *_MORE_VALUES}
+    if documented_by:
+        usage = run_capture([*program, *documented_by, "--help"], environment).text
         for flags in re.findall(r"(?m)^ +(?:(-\w), )?(--[\w-]+) <", usage):
             takes_value.update(flags)
-    else:
-        scripts = (i for i, argument in enumerate(argv[:4]) if _is_pip(argument))
-        if (last := next(scripts, None)) is None:
-            python = [os.path.join(folder, a) if os.sep in a else a for a in argv[:1]]
-            return Installer("", tuple(python), folder=folder, environment=environment)
-        name, program = "pip", tuple(argv[: last + 1])
-    options, words = _parse(argv[len(program) :], takes_value)
+    options, words = _parse(arguments, takes_value)
     length = 2 if words[:1] == ["pip"] else 1
     command, operands = " ".join(words[:length]), tuple(words[length:])
-    return Installer(name, program, command, tuple(options), operands, folder, environment)
+    return Installer(name, program, command, tuple(options), operands, os.curdir, environment)
 
 
 def _is_pip(argument: str) -> bool:
@@ -210,7 +230,7 @@ def _options_in(line: str) -> list[Option]:
     """Parse a line of a requirement file, if it holds options."""
     with contextlib.suppress(ValueError):
         if line.startswith("-"):
-            return _parse(shlex.split(line), (*_SOURCE_VALUES, *_FILE_OPTIONS))[0]
+            return _parse(shlex.split(line), (*_SOURCE_VALUES, *_FILE_OPTIONS, *_MORE_VALUES))[0]
     return []
 
 

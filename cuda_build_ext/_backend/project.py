@@ -43,6 +43,7 @@ class Built(NamedTuple):
 
     toolkit: Toolkit | None
     archs: tuple[Arch, ...]
+    repairs: tuple[str, ...] = ()
 
 
 @dataclass
@@ -182,6 +183,7 @@ class Project:
             stable_abi=str(floor) if floor else None,
             targets={name: format_list(extension.archs) for name, extension in built.items()},
             sources=self._sources_digest(),
+            repairs=tuple(sorted({name for one in built.values() for name in one.repairs})),
         )
 
     def _sources_digest(self) -> str:

@@ -89,7 +89,8 @@ def pointing_at_the_copy(path: Path) -> str:
 def add_to_sdist(distribution: Any) -> None:
     """Make the project's `sdist` command take the copy along, if the project has one."""
     copies = (Path(folder, _PACKAGE.name) for folder in pyproject.backend_path())
-    files = [os.path.normpath(path) for copy in copies for path in sorted(copy.rglob("*.py"))]
+    paths = (path for copy in copies for path in sorted(copy.rglob("*")))
+    files = [os.path.normpath(path) for path in paths if path.suffix in (".py", ".h", ".cuh")]
     base: Any = distribution.get_command_class("sdist")
 
     def make_distribution(command: Any) -> None:

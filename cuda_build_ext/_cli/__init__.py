@@ -11,8 +11,9 @@ from .._version import __version__
 from . import archs, cache, init, run
 from .doctor import command as doctor
 from .inspect import command as inspect
+from .install import command as install
 
-_SUBCOMMANDS = (run, doctor, inspect, archs, cache, init)
+_SUBCOMMANDS = (install, run, doctor, inspect, archs, cache, init)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,7 +23,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _SUBCOMMANDS:
         module.add_to(subcommands)
-    arguments = parser.parse_args(argv)
+    arguments, others = parser.parse_known_args(argv)
+    if "passed_on" in arguments:
+        arguments.passed_on = others
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
     try:
         return int(arguments.run(arguments) or 0)
     except BuildError as error:

@@ -53,10 +53,13 @@ def run(arguments: argparse.Namespace) -> int:
         why = "not a program" if exists else "command not found"
         write_message(f"error: {command[0]}: {why}\n")
         return 126 if exists else 127
-    torch = context.framework and context.framework.version
-    variables[RUN_VARIABLE] = json.dumps(
-        {"packages": _packages(), "stderr": stderr_forwarding.start(), "torch": torch}
-    )
+    if os.path.basename(executable) == "uv" and {"install", "sync", "add"} & {*command}:
+        if {"-n", "--no-cache"}.isdisjoint(command):
+            context.reporter.warn(
+                "uv may reuse a wheel that it built for another torch or other targets\n"
+                "  fix:  add --no-cache, or use cuda-build-ext install"
+            )
+    variables[RUN_VARIABLE] = _for_the_hook(context)
     if sys.platform == "win32":  # where exec starts a new process and returns at once
         return subprocess.call([executable, *command[1:]], env=variables)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -68,11 +71,23 @@ def run(arguments: argparse.Namespace) -> int:
         return 126
 
 
+def variables_for(context: BuildContext, arch: str | None, **more: object) -> dict[str, str]:
+    """Return all the variables for a child process. `more` is added to what its hook reads."""
+    variables = {**context.environment.variables, **_variables(context, arch)}
+    return {**variables, RUN_VARIABLE: _for_the_hook(context, **more)}
+
+
+def _for_the_hook(context: BuildContext, **more: object) -> str:
+    torch, stderr = context.framework and context.framework.version, stderr_forwarding.start()
+    return json.dumps({"packages": _packages(), "stderr": stderr, "torch": torch, **more})
+
+
 def _variables(context: BuildContext, arch: str | None) -> dict[str, str]:
     """Return the environment variables to set for the command."""
     environment, say = context.environment, context.reporter.notice
     paths = filter(None, (str(_HOOK), environment.variables.get("PYTHONPATH")))
     variables = {"PYTHONPATH": os.pathsep.join(paths)}
+    variables["CUDA_BUILD_EXT_REPAIR"] = environment.get("CUDA_BUILD_EXT_REPAIR") or "1"
     if arch is not None:
         # Only a keyword needs a toolkit, and the command's Python may have another than ours.
         typed = ArchList.parse(arch)

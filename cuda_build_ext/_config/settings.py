@@ -26,6 +26,9 @@ class Settings:
     strict: bool = key(
         False, SWITCH, "Fail on a minor CUDA mismatch, a dropped target or an undefined symbol."
     )
+    repair: bool = key(
+        False, SWITCH, "Repair aged sources, unless `strict` is set. `install` and `run` set this."
+    )
     verbose: bool = key(False, SWITCH, "Print commands, and why each file is rebuilt.")
     cache: bool = key(True, SWITCH, "Reuse objects and libraries from earlier builds.")
     cache_dir: str | None = key(None, TEXT, "The cache's folder, if not the user's cache folder.")

@@ -28,6 +28,7 @@ from .._steps.worker import Workers
 from . import progress, timeline
 from .cache_session import CacheSession
 from .launcher_session import LauncherSession
+from .repair_session import RepairSession
 from .state import ExtensionState, SourceState
 from .strategy import Strategy, compile_mode
 from .symbol_check import SymbolCheck
@@ -97,6 +98,7 @@ class _Build:
         self.corrected: list[ExtensionPlan] = []  # to build in place of some that can't be loaded
         self._strategy, self._scheduler, self._store = strategy, scheduler, store
         self._reporter, self._cache = strategy.reporter, strategy.cache
+        self._repairs = RepairSession(strategy.settings, self._cache, self._reporter)
         self._extensions: dict[str, ExtensionState] = {}
         self._sources: list[SourceState] = []
         self._owners: dict[Step, SourceState | ExtensionState] = {}
@@ -113,14 +115,14 @@ class _Build:
     def run(self) -> None:
         launchers = self._strategy.launchers
         for source in self._sources:
-            source.has_object = self._fetch_object(source)
+            source.has_object = self._fetch_object(source) or (
+                self._repairs.recall(source) and self._fetch_object(source)
+            )
         if missing := self._unfinished_sources():
             launchers.connect(missing[0].extension.link.linker)
         self._compile(missing)
         for state in self._extensions.values():
-            if all(source.has_object for source in state.sources):
-                if not self._cache.fetch_binary(state):
-                    self._link(state)
+            self._fetch_or_link(state)
         if self._scheduler.steps:
             with progress.showing(self._scheduler, self._reporter) as tick:
                 for step in self._scheduler.run(tick):
@@ -130,7 +132,7 @@ class _Build:
         # Nothing is published until every binary that must exist does.
         for name, state in self._extensions.items():
             publish(state.staged, os.path.join(self._strategy.plan.root, state.extension.output))
-            self.summary.built[name] = state.extension
+            self.summary.built[name] = self._repairs.report(state)
             self.summary.manifests[name] = self._cache.manifests(state)
 
     def report(self, seconds: float) -> None:
@@ -196,7 +198,27 @@ class _Build:
             self._owners.update(dict.fromkeys(added.steps, source))
         self._scheduler.add([step for added in planned.values() for step in added.steps])
 
+    def _fetch_or_link(self, state: ExtensionState) -> None:
+        """Get an extension's binary, if all of its objects are there."""
+        if all(source.has_object for source in state.sources):
+            if not self._cache.fetch_binary(state):
+                self._link(state)
+
+    def _after_repair(self, state: SourceState | ExtensionState) -> None:
+        """Compile and link again whatever a repair has changed."""
+        sources = [state] if isinstance(state, SourceState) else state.sources
+        changed = [self._abandon(source) for source in sources if not source.has_object]
+        for source in changed:
+            source.has_object = self._fetch_object(source)
+            if source.has_object:
+                self._repairs.remember(source)
+        self._compile(source for source in changed if not source.has_object)
+        self._fetch_or_link(self._extensions[state.extension.name])
+
     def _link(self, state: ExtensionState) -> None:
+        if self._repairs.recall(state):
+            self._after_repair(state)
+            return
         step = link_step(state.extension, [source.object for source in state.sources], state.staged)
         self._owners[step] = state
         self._scheduler.add([step])
@@ -221,12 +243,12 @@ class _Build:
 
     def _on_object(self, source: SourceState) -> None:
         source.has_object = True
+        self._repairs.remember(source)
         state = self._extensions[source.extension.name]
         if all(sibling.has_object for sibling in state.sources):
             self._link(state)
 
     def _on_compiled(self, source: SourceState) -> None:
-        self._on_object(source)
         if source.raised_failure:
             self._reporter.notice(
                 f"{source.compile.source} compiles only at the project's own -std"
@@ -236,15 +258,19 @@ class _Build:
         self._reporter.tool_output(_distinct([output], self._shown))
         self._cache.keep_object(source, output)
         source.remove_intermediates()
+        self._on_object(source)
 
     def _on_failure(self, result: StepResult, owner: SourceState | ExtensionState) -> None:
-        """The failure policy: do without the launcher, fall back, drop an extension, or stop."""
+        """The failure policy: drop the launcher, repair, fall back, drop an extension, or stop."""
         name = owner.extension.name
         if result.launcher_failed:
             self._strategy.launchers.give_up(
                 (result.output.strip() or "it failed").splitlines()[-1]
             )
             self._compile(map(self._abandon, self._unfinished_sources()))
+            return
+        if not result.was_killed and self._repairs.mend(owner, result.output):
+            self._after_repair(owner)
             return
         doing, remarks = f"linking {name}", []
         if isinstance(owner, SourceState):
@@ -260,7 +286,9 @@ class _Build:
             if owner.raised_failure:
                 remarks = self._other_error(result, owner.raised_failure)
                 result = owner.raised_failure
-        error = diagnostics.compile_error(doing, result, self._store, remarks)
+        remarks += self._repairs.remarks(owner)
+        advice = self._repairs.advice(owner, result.output)
+        error = diagnostics.compile_error(doing, result, self._store, remarks, advice)
         if not owner.extension.optional:
             raise error
         self.summary.failed[name] = error

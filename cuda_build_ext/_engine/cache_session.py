@@ -53,6 +53,8 @@ class CacheSession:
     def fetch_object(self, source: SourceState, mode: str) -> bool:
         """Give a source its key, and its object if the cache has it."""
         source.key = self._key(source, mode)
+        if source.compile is source.planned:
+            source.planned_key = source.key
         return self._fetch(source, source.key, f"compiling {source.compile.source}")
 
     def fetch_binary(self, state: ExtensionState) -> bool:
@@ -103,6 +105,27 @@ class CacheSession:
         if isinstance(found, Miss) or not 0 <= time.time() - int(found.payload) < _FALLBACK_LASTS:
             return None
         return found.output
+
+    def keep_repairs(self, state: _State, names: list[str]) -> None:
+        """Store the repairs that a compiled source needed, or that a failed link needs."""
+        # A link's key covers its objects. A source's lacks the headers, which are in manifests.
+        manifests = self._manifests.get(state, [])[1:] if isinstance(state, SourceState) else []
+        key = self._repairs_key(state)
+        if key and self._lookup and (manifests or isinstance(state, ExtensionState)):
+            entry = CachedResult(" ".join(names).encode(), "", manifests or [Manifest({})])
+            self._lookup.keep("repairs", key, state.extension.toolkit, entry)
+
+    def remembered_repairs(self, state: _State) -> list[str]:
+        """The names of the repairs that were needed with exactly these inputs."""
+        key = None if self._plan.force else self._repairs_key(state)
+        if not (key and self._lookup):
+            return []
+        found = self._lookup.fetch("repairs", key, state.extension.toolkit)
+        return [] if isinstance(found, Miss) else found.payload.decode().split()
+
+    def _repairs_key(self, state: _State) -> Key | None:
+        key = state.planned_key if isinstance(state, SourceState) else self._key(state)
+        return key and key._replace(name=f"repairs of {key.name}")
 
     def step_cache(self, source: SourceState) -> tuple[str, str] | None:
         """For steps that cache their own outputs: the folder, and what all their keys share."""

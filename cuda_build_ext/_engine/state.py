@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .._cache.keys import Key
 from .._model.plan import CompileCommand, ExtensionPlan
+from .._repairs.table import Repair
 from .._steps.compile import OBJECT
 from .._steps.step import CompileSteps, Step, StepResult
 
@@ -28,6 +29,11 @@ class SourceState:
     fallback: Callable[[StepResult], CompileSteps] | None = None
     fell_back: bool = False
     raised_failure: StepResult | None = None  # set while it is tried at the project's own standard
+    repairs: list[Repair] = field(default_factory=list)
+    planned_key: Key | None = None  # that of the command before any repair
+
+    def __post_init__(self) -> None:
+        self.planned = self.compile
 
     @property
     def object(self) -> str:
@@ -53,3 +59,4 @@ class ExtensionState:
     extension: ExtensionPlan
     staged: str
     sources: list[SourceState] = field(default_factory=list)
+    repairs: list[Repair] = field(default_factory=list)  # those that its link called for

@@ -61,7 +61,7 @@ class SymbolCheck:
         self._reporter.notice(
             f"building {extension.name} again, overriding its -D_GLIBCXX_USE_CXX11_ABI=0"
         )
-        return unpinned
+        return replace(unpinned, repairs=("cxx11-abi",))
 
     def _undefined(self, extension: ExtensionPlan) -> tuple[list[Undefined], int]:
         """Return the first undefined symbols with their causes, and how many there are."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 PIP_BUILD_FOLDER = "pip-build-env-"
+INSTALL_BUILD_FOLDER = "build-env-of-install"  # that of `cuda-build-ext install`
 # In the cache's top folder, for copies that outlast those. Pruning would leave half of a toolkit,
 # so it isn't among the entries.
 FETCHED_FOLDER = "fetched-v1"

@@ -23,11 +23,13 @@ class BuildRecord:
     stable_abi: str | None  # the oldest torch, where every extension keeps to the stable ABI
     targets: Mapping[str, str]  # by extension; "" for one with no device code
     sources: str  # a digest of the project's sources and build options
+    repairs: tuple[str, ...] = ()  # stored only if there are any
 
     def to_json(self) -> str:
-        return (
-            json.dumps({"format": RECORD_FORMAT, **asdict(self)}, indent=2, sort_keys=True) + "\n"
-        )
+        stored = {"format": RECORD_FORMAT, **asdict(self)}
+        if not self.repairs:
+            del stored["repairs"]
+        return json.dumps(stored, indent=2, sort_keys=True) + "\n"
 
     @classmethod
     def from_json(cls, text: str | bytes) -> BuildRecord:
@@ -37,8 +39,9 @@ class BuildRecord:
             version = stored["format"]
             if version != RECORD_FORMAT:
                 raise BuildError(f"its build record has format {version!r}, which is unknown here")
+            stored["repairs"] = tuple(stored.get("repairs", ()))
             record = cls(**{field.name: stored[field.name] for field in fields(cls)})
-            strings = [record.torch, record.sources, *record.targets.values()]
+            strings = [record.torch, record.sources, *record.targets.values(), *record.repairs]
             strings += filter(None, (record.torch_cuda, record.toolkit, record.stable_abi))
             if not all(isinstance(value, str) for value in strings):
                 raise TypeError("a value is not text")

@@ -31,6 +31,15 @@ DISK_FULL = Diagnosis(
     "the disk is full: that of the temporary folder, unless a path above says otherwise",
     "free some space, or export TMPDIR as a folder on another disk",
 )
+_REMOVED_PROPERTIES = {
+    "clockRate": "ClockRate",
+    "memoryClockRate": "MemoryClockRate",
+    "computeMode": "ComputeMode",
+    "deviceOverlap": "GpuOverlap",
+    "kernelExecTimeoutEnabled": "KernelExecTimeout",
+    "maxTexture1DLinear": "MaxTexture1DLinearWidth",
+    "singleToDoublePrecisionPerfRatio": "SingleToDoublePrecisionPerfRatio",
+}
 _HINTS = {
     r"No space left on device|Disk quota exceeded"
     # ptxas and fatbinary give no reason.
@@ -66,29 +75,48 @@ _HINTS = {
         "use a newer CUDA, or older C headers: conda install -c conda-forge gxx "
         "sysroot_linux-64=2.28, and export CXX as that compiler",
     ),
-    r"(?:hidden|internal) symbol .* isn't defined|undefined hidden symbol"
-    r"|static-global-template-stub": Diagnosis(
-        "a template kernel is probably launched in one file and instantiated in another, which "
-        "CUDA 13 refuses by default",
-        "export NVCC_APPEND_FLAGS=-static-global-template-stub=false",
-    ),
     r"Unsupported \.version": Diagnosis(
         "ptxas is older than the rest of the toolkit: its wheels come from different releases",
         'pip install "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]==X.Y.*", with torch\'s CUDA as X.Y',
     ),
-    r"\bTHC?/TH\w+\.(?:h|cuh)\b.*(?:No such file|not found)|\bTHC(?:uda\w+|State|CeilDiv)\b": (
-        Diagnosis(
-            "the source uses THC, an API that torch removed in 1.11",
-            f"port it to ATen/cuda/CUDAContext.h and C10_CUDA_CHECK; {_OLDER_TORCH}",
-        )
-    ),
-    r"\bAT_CHECK\b": Diagnosis(
-        "the source uses AT_CHECK, an API that torch removed",
-        f"write TORCH_CHECK in its place; {_OLDER_TORCH}",
+    r"\bTHC?/TH\w+\.(?:h|cuh)\b.*(?:No such file|not found)"
+    r"|\bTH(?:Cuda|Float|Double|Long|Int|Byte)\w*Tensor"
+    r"|\bTHC(?:Numerics|DeviceTensor)": Diagnosis(
+        "the source uses THC's tensors or kernels, an API that torch removed in 1.11",
+        "take an at::Tensor, and write t.size(i), t.data_ptr<float>() and t.resize_(…) in place "
+        f"of THCudaTensor_size, _data and _resize; {_OLDER_TORCH}",
     ),
     r"DeprecatedTypeProperties.*ScalarType": Diagnosis(
-        "the source passes tensor.type() to AT_DISPATCH, an API that torch removed",
-        f"write tensor.scalar_type() in its place; {_OLDER_TORCH}",
+        "the source passes tensor.type() where torch now takes a dtype",
+        "write tensor.scalar_type() in its place",
+    ),
+    r"\btexture\b.* (?:is not a template|does not name a type)"
+    r"|error:.*\bcuda(?:Unb|B)indTexture": Diagnosis(
+        "CUDA 12 removed texture references",
+        "pass the kernel a cudaTextureObject_t from cudaCreateTextureObject, and write "
+        "tex1Dfetch<float>(object, i); for plain memory, pass the pointer and write __ldg(p + i)",
+    ),
+    r"'(?:shfl|vote)\S*' without '\.sync'"
+    r'|identifier "__(?:shfl(?:_up|_down|_xor)?|any|all|ballot)" is undefined': Diagnosis(
+        "from compute capability 7.0 a warp's threads can diverge, so its intrinsics need a mask",
+        "write __shfl_down_sync(mask, …), __ballot_sync(mask, …) and so on; the mask is "
+        "0xffffffff only where all 32 threads reach the call",
+    ),
+    **{
+        rf"cudaDeviceProp.* has no member (?:named )?.{field}\b": Diagnosis(
+            f"CUDA 13 removed cudaDeviceProp.{field}",
+            f"write int value; cudaDeviceGetAttribute(&value, cudaDevAttr{attribute}, device);",
+        )
+        for field, attribute in _REMOVED_PROPERTIES.items()
+    },
+    r"dynamic exception specifications": Diagnosis(
+        "C++17 removed throw(…) from declarations, and torch needs that standard or a later one",
+        "delete the throw(…)",
+    ),
+    r"(?:reference to .|\")"
+    r"(?:byte|size|data|span|clamp|gcd|lcm|midpoint|any|apply). is ambiguous": Diagnosis(
+        "the standard that torch needs has this name in std, whose names the source uses bare",
+        "write :: before the project's own name, or remove `using namespace std`",
     ),
     r"\b(?:torch/(?:extension|torch|types|library|script|all|python)|ATen/ATen)\.h\b"
     r".*(?:No such file|file not found)": Diagnosis(
@@ -129,12 +157,6 @@ _HINTS = {
     r"unsupported (?:GNU|clang) version": Diagnosis(
         "the host compiler is too new for this nvcc",
         "cuda-build-ext doctor  (it names a compiler that fits)",
-    ),
-    r"\blerp\b.*(?:conflicts|already been|redecl|ambiguous)|(?:ambiguous|overloaded).*\blerp\b": (
-        Diagnosis(
-            "C++20, which torch needs, has a lerp() of its own that clashes with the project's",
-            "rename the project's lerp, or move it into a namespace",
-        )
     ),
     r"out of memory allocating|virtual memory exhausted|LLVM ERROR: out of memory": Diagnosis(
         "the compiler ran out of memory", "export MAX_JOBS=1, or raise the memory limit"

@@ -66,6 +66,7 @@ class ExtensionPlan:
     toolkit: Toolkit | None = None
     archs: tuple[Arch, ...] = ()
     optional: bool = False
+    repairs: tuple[str, ...] = ()  # the names of those that it took to build it
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import functools
 import sys
 from pathlib import Path
 
-from .._model.build_isolation import PIP_BUILD_FOLDER, is_isolated
+from .._model.build_isolation import INSTALL_BUILD_FOLDER, PIP_BUILD_FOLDER, is_isolated
 
 
 @functools.cache
@@ -15,7 +15,7 @@ def isolated_root() -> str | None:
     # pip keeps the user's Python, and puts its folders on sys.path. The others make a venv.
     for entry in sys.path:
         for folder in Path(entry).parents:
-            if folder.name.startswith(PIP_BUILD_FOLDER):
+            if folder.name.startswith((PIP_BUILD_FOLDER, INSTALL_BUILD_FOLDER)):
                 return str(folder)
     is_venv = sys.prefix != sys.base_prefix
     return sys.prefix if is_venv and is_isolated(Path(sys.prefix).parts[-2:]) else None

@@ -21,7 +21,7 @@ from .._context import current_context
 from .._jit.api import load, load_inline, needs_torchs_loader
 from .._jit.loaded import make_importable
 from .._jit.request import absolute, split_flags
-from .._model.build_isolation import PIP_BUILD_FOLDER
+from .._model.build_isolation import is_isolated
 from .._model.errors import BuildError
 from .._model.spec import uses_cuda
 from .._setuptools import build_ext, torch_changes
@@ -40,13 +40,12 @@ class BuildExtension(build_ext.BuildExtension):
         super().build_extensions()
 
     def _warn_of_another_torch(self) -> None:
-        """Warn if pip's isolated build has fetched another torch than the user's."""
+        """Warn if an isolated build has fetched another torch than the user's."""
         torch = self.context.framework
         users = json.loads(self.context.environment.get(RUN_VARIABLE) or "{}").get("torch")
-        is_isolated = torch is not None and PIP_BUILD_FOLDER in torch.root
-        if torch and users and is_isolated and users != torch.version:
+        if torch and users and is_isolated(Path(torch.root).parts) and users != torch.version:
             self.context.reporter.warn(
-                f"pip fetched {torch} for this build, and the result won't load under your "
+                f"{torch} was fetched for this build, and the result won't load under your "
                 f"torch {users}; add --no-build-isolation"
             )
 

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 
 from .._cache.store import Store
 from .._model.errors import BuildError, CompileError
-from .._model.hints import DISK_FULL, diagnose
+from .._model.hints import DISK_FULL, Diagnosis, diagnose
 from .step import StepResult
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
@@ -30,7 +30,7 @@ _CONTINUES = re.compile(r"\s|.*: note: ")
 _LEADS_HERE = re.compile(r"required from here|^In file included from |^ +from .*:$")
 # A compiler's own line after a failed link. ld gives its reason above, without the word "error".
 _LINK_FAILED = re.compile(r"error: (?:ld returned|ld terminated|linker command failed)")
-_MAX_LINES, _MAX_WIDTH = 10, 400
+_MAX_LINES, _MAX_WIDTH, _MAX_ERRORS = 10, 400, 100
 _LITTLE_SPACE = 1024**2  # bytes
 
 
@@ -54,6 +54,14 @@ def first_error(output: str) -> list[str]:
     return [_cut(line) for line in (*shown[:_MAX_LINES], *map(str.strip, origins[-1:]))]
 
 
+def all_errors(output: str) -> list[str]:
+    """Each error with the lines that belong to it."""
+    lines = _COLOUR.sub("", output).splitlines()
+    starts = [at for at, line in enumerate(lines) if _is_error(line)][:_MAX_ERRORS]
+    texts = ("\n".join(lines[at : at + 5 * _MAX_LINES]) for at in starts)
+    return ["\n".join(first_error(text)) for text in texts]
+
+
 def located_error(output: str) -> re.Match[str] | None:
     """The first error, if it names its `file` and `line`. `says` is the rest of it."""
     return _LOCATED.match("".join(first_error(output)[:1]))
@@ -74,7 +82,11 @@ def _cut(line: str) -> str:
 
 
 def compile_error(
-    doing: str, result: StepResult, store: Store | None, remarks: Sequence[str] = ()
+    doing: str,
+    result: StepResult,
+    store: Store | None,
+    remarks: Sequence[str] = (),
+    found: Diagnosis | None = None,
 ) -> CompileError:
     """The error for a failed step: its first diagnostic, `remarks`, a known cause, and its log."""
     is_full = _is_disk_full(result)
@@ -89,7 +101,9 @@ def compile_error(
         )
     lines = first_error(result.output) or [f"it printed nothing, and exited with {result.status}"]
     # A linker gives the reason for an undefined reference further down.
-    found = diagnose(result.output if "undefined reference" in lines[0] else "\n".join(lines))
+    found = found or diagnose(
+        result.output if "undefined reference" in lines[0] else "\n".join(lines)
+    )
     if is_full:
         found = DISK_FULL
         if "Traceback (most recent call last)" in result.output:  # from reading a file cut short

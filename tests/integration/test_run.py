@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import fakes
 import pytest
+import uv
 from installers import Venv, hide_system_toolkits
 from projects import clean_environment, function, run, targets_in, toolkit
 
@@ -207,3 +209,40 @@ def test_positional_arguments_bind_in_the_order_of_an_older_torch(project):
     )
     output = run([sys.executable, "-c", code], cwd=project.root, env=project.environment())
     assert output.endswith("21 22\n")
+
+
+ASKING = """
+import torch
+from setuptools import Command, setup
+
+def ask():
+    print("sees", torch.cuda.is_available(), torch.cuda.device_count())
+
+class Test(Command):
+    user_options = []
+    initialize_options = finalize_options = lambda self: None
+    run = lambda self: ask()
+
+ask()
+print([torch.cuda.get_device_capability(f"cuda:{i}") for i in range(torch.cuda.device_count())])
+print("inside torch:", torch.accelerator.is_available())
+setup(name="demo", packages=[], cmdclass={"test": Test})
+"""
+
+
+def test_only_a_setup_py_that_is_configuring_is_told_of_a_gpu(project):
+    project.write("setup.py", ASKING)
+    project.write("train.py", ASKING)
+    under_run = [*RUN, "--arch", "9.0a;8.0+PTX", "--", sys.executable]
+    output = run([*under_run, "setup.py", "test"], cwd=project.root)
+    assert re.findall("sees (.*)", output) == ["True 2", "False 0"]
+    assert "[(8, 0), (9, 0)]\ninside torch: False" in output
+    assert "sees True" not in run([*under_run, "train.py", "test"], cwd=project.root)
+
+
+@pytest.mark.slow
+def test_uv_gets_advice_for_an_isolated_build(project, tmp_path):
+    project.write("setup.py", "import torch")
+    install = [uv.find_uv_bin(), "pip", "install", "-p", sys.executable, "--target", tmp_path, "."]
+    output = run([*RUN, "--", *install], ok=False, cwd=project.root)
+    assert "fix:  add --no-build-isolation" in output and "uv may reuse a wheel" in output

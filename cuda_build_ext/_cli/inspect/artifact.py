@@ -21,7 +21,10 @@ from ..._probe.fatbin import device_code
 
 MAX_LIBRARY_SIZE = 4 * 1024**3  # unpacked, in a wheel
 _MAX_TEXT_SIZE = 16 * 1024**2
-_IS_LIBRARY = re.compile(r"\.so(?:\.[\d.]+)?$")
+
+
+def is_library(name: str) -> bool:
+    return re.search(r"\.so(?:\.[\d.]+)?$", name) is not None
 
 
 class Library:
@@ -62,6 +65,8 @@ class Artifact:
             self.record = BuildRecord.from_json(text) if text else None
         except BuildError as error:
             self.notes.append(error.summary)
+        if self.record and self.record.repairs:
+            self.notes.append(f"it was built with repairs: {', '.join(self.record.repairs)}")
 
 
 def find_artifact(name: str) -> Artifact:
@@ -88,7 +93,7 @@ def _read_wheel(artifact: Artifact) -> None:
         for member in archive.infolist():
             name = member.filename
             is_text = name.endswith((".dist-info/METADATA", f".dist-info/{RECORD_FILE}"))
-            if not (is_text or _IS_LIBRARY.search(name)):
+            if not (is_text or is_library(name)):
                 continue
             if member.file_size > (limit := _MAX_TEXT_SIZE if is_text else MAX_LIBRARY_SIZE):
                 raise BuildError(f"{name} unpacks to more than {limit // 1024**2} MiB")
@@ -116,12 +121,12 @@ def _paths(name: str) -> list[Path]:
     found = [path for folder in folders for path in _libraries_under(folder)]
     # Our import check is a package beside the library that it stands for.
     found += [path for folder in folders for path in folder.parent.glob(f"{folder.name}.*so")]
-    return found or [Path(origin) for origin in [spec.origin or ""] if _IS_LIBRARY.search(origin)]
+    return found or [Path(origin) for origin in [spec.origin or ""] if is_library(origin)]
 
 
 def _libraries_under(folder: Path) -> Iterator[Path]:
     paths = sorted(folder.rglob("*.so*"))
-    return (path for path in paths if _IS_LIBRARY.search(path.name) and path.is_file())
+    return (path for path in paths if is_library(path.name) and path.is_file())
 
 
 def _find_spec(name: str) -> ModuleSpec | None:

@@ -9,7 +9,7 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from types import ModuleType
+    from types import FrameType, ModuleType
     from typing import Any
 
 
@@ -66,16 +66,73 @@ def install(settings: str, folder: str) -> None:
 
         shims.install(module)
 
+    def for_setup_py(name: str) -> Callable[[ModuleType], None]:
+        def act(module: ModuleType) -> None:
+            if script := _running_setup_py():
+                lend()
+                from cuda_build_ext._run import setup_script
+
+                getattr(setup_script, name)(module, script)
+
+        return act
+
     actions: dict[str, Callable[[ModuleType], None]] = {
+        "torch": for_setup_py("answer_for_a_gpu"),
+        "setuptools.dist": lambda module: _watch_commands(module, for_setup_py("before_commands")),
+        "pip._internal.cache": _pass_over_built_wheels,
         "torch.utils": _hush_torchs_guess,
         "torch.utils.cpp_extension": take_over,
         "subprocess": lambda module: _follow_children(module, folder),
     }
+    if '"requirements":' in settings and _is_a_backend_hook():
+        lend()
+        from cuda_build_ext._run import build_requirements
+
+        actions["setuptools"] = build_requirements.start(settings).watch_setup
     sys.meta_path.insert(0, _AfterImport(actions))
     for name in actions.keys() & sys.modules.keys():
         actions[name](sys.modules[name])
     _import_torch_when_needed()
     _explain_errors(lend)
+
+
+def _is_a_backend_hook() -> bool:
+    """Whether pip or uv has started this Python to call a project's build backend."""
+    return any(
+        argument.endswith("_in_process.py") or (" as backend" in argument and "-c" in sys.orig_argv)
+        for argument in sys.orig_argv
+    )
+
+
+def _running_setup_py() -> str | None:
+    """Return the path of the setup.py that this thread is running, if any."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        path = str(frame.f_globals.get("__file__"))
+        if frame.f_globals.get("__name__") == "__main__" and os.path.basename(path) == "setup.py":
+            return os.path.abspath(path)
+        frame = frame.f_back
+    return None
+
+
+def _watch_commands(module: Any, before: Callable[[Any], None]) -> None:
+    """Call a function with each setuptools distribution that is about to run its commands."""
+    run_commands = module.Distribution.run_commands
+
+    def watched(distribution: Any) -> None:
+        before(distribution)
+        run_commands(distribution)
+
+    module.Distribution.run_commands = watched
+
+
+def _pass_over_built_wheels(module: Any) -> None:
+    """Keep pip from reusing or storing the wheels that it builds. It still caches downloads.
+
+    It would hand out a wheel whatever torch and targets that was built for.
+    """
+    start = module.WheelCache.__init__
+    module.WheelCache.__init__ = lambda self, cache_dir, *args: start(self, "", *args)
 
 
 def _hush_torchs_guess(_: ModuleType) -> None:
@@ -131,10 +188,18 @@ def _explain_errors(lend: Callable[[], None]) -> None:
         advice = ""
         if isinstance(error, ModuleNotFoundError) and error.name == "torch":
             lend()
-            from cuda_build_ext._model.build_isolation import PIP_BUILD_FOLDER
+            from cuda_build_ext._model.build_isolation import is_isolated
 
-            if PIP_BUILD_FOLDER in os.environ.get("PYTHONPATH", ""):
-                advice = "\n  cause: pip hides torch from a build\n  fix:  add --no-build-isolation"
+            if is_isolated(part for folder in sys.path for part in folder.split(os.sep)):
+                advice = (
+                    "\n  cause: the installer hides torch from a build"
+                    "\n  fix:  add --no-build-isolation, or use cuda-build-ext install"
+                )
+        elif isinstance(error, ModuleNotFoundError) and error.name == "pkg_resources":
+            advice = (
+                "\n  cause: setuptools 82 removed pkg_resources"
+                "\n  fix:  pip install 'setuptools<81'; or, for a build, use cuda-build-ext install"
+            )
         elif isinstance(error, (ImportError, OSError, RuntimeError)):
             lend()
             from cuda_build_ext._model.errors import BuildError

@@ -1,0 +1,103 @@
+"""The repairs of one build: choosing them for a failure, remembering them, and reporting them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .._config.settings import Settings
+from .._console.reporter import Reporter
+from .._model.hints import Diagnosis
+from .._model.plan import ExtensionPlan
+from .._repairs.commands import repaired_compile, repaired_link
+from .._repairs.matching import repairs_for
+from .._repairs.table import REPAIRS, Repair
+from .cache_session import CacheSession
+from .state import ExtensionState, SourceState
+
+_State = SourceState | ExtensionState
+
+
+class RepairSession:
+    """Changes the commands of sources and extensions. With repairs off, it only gives advice."""
+
+    def __init__(self, settings: Settings, cache: CacheSession, reporter: Reporter) -> None:
+        self._is_on, self._is_strict = settings.repair and not settings.strict, settings.strict
+        self._cache, self._reporter = cache, reporter
+        self._reported: set[Repair] = set()
+
+    def mend(self, state: _State, output: str) -> bool:
+        """Apply the repairs that fit a failure, if one fits its first error. Says if it did."""
+        if not self._is_on:
+            return False
+        for_first, for_any = repairs_for(output, at_link=isinstance(state, ExtensionState))
+        if not self._new(state, for_first):
+            return False
+        found = self._new(state, for_any)
+        if isinstance(state, ExtensionState):
+            self._cache.keep_repairs(state, [repair.name for repair in found])
+        _apply(state, found)
+        return True
+
+    def recall(self, state: _State) -> bool:
+        """Apply the repairs that the same inputs needed before. Says if there were any."""
+        names = self._cache.remembered_repairs(state) if self._is_on else ()
+        if found := self._new(state, [REPAIRS[name] for name in names if name in REPAIRS]):
+            _apply(state, found)
+        return bool(found)
+
+    def remember(self, source: SourceState) -> None:
+        """Store the repairs that gave a source its object."""
+        if names := [repair.name for repair in source.repairs if not repair.at_link]:
+            self._cache.keep_repairs(source, names)
+
+    def report(self, state: ExtensionState) -> ExtensionPlan:
+        """Print a line for each repair of a built extension. Returns its plan, which lists them."""
+        places = {repair: s.compile.source for s in state.sources[::-1] for repair in s.repairs}
+        places |= dict.fromkeys(state.repairs, state.extension.name)
+        for repair in REPAIRS.values():
+            if repair in places and repair not in self._reported:
+                self._reported.add(repair)
+                self._reporter.notice(
+                    f"repaired {places[repair]}: {repair.cause}; the lasting fix: {repair.edit}"
+                )
+        names = {*state.extension.repairs, *(repair.name for repair in places)}
+        return replace(state.extension, repairs=tuple(sorted(names)))
+
+    def remarks(self, state: _State) -> list[str]:
+        """Lines for the error of a step that failed in spite of repairs."""
+        names = ", ".join(repair.name for repair in state.repairs)
+        return [f"with these repairs: {names}"] if names else []
+
+    def advice(self, state: _State, output: str) -> Diagnosis | None:
+        """The cause and fix of a failure that a repair would have mended."""
+        for_first = repairs_for(output, at_link=isinstance(state, ExtensionState))[0]
+        for repair in self._new(state, for_first):
+            other = "set repair = true in [tool.cuda-build-ext], or CUDA_BUILD_EXT_REPAIR=1"
+            other = f"turn strict off, and {other}" if self._is_strict else other
+            return Diagnosis(repair.cause, f"{repair.edit}; or {other}")
+        return None
+
+    def _new(self, state: _State, repairs: Sequence[Repair]) -> list[Repair]:
+        """Those of the repairs that haven't been applied, and that would change a command."""
+        return [one for one in repairs if one not in state.repairs and _changes(state, one)]
+
+
+def _changes(state: _State, repair: Repair) -> bool:
+    if isinstance(state, SourceState):
+        return repaired_compile(state.planned, [repair]) != state.planned
+    link = state.extension.link
+    return repaired_link(link, [repair]) != link or any(_changes(s, repair) for s in state.sources)
+
+
+def _apply(state: _State, repairs: Sequence[Repair]) -> None:
+    """Change the commands. A source whose command changes loses its object."""
+    state.repairs += repairs
+    if isinstance(state, SourceState):
+        state.compile = repaired_compile(state.planned, state.repairs)
+        state.has_object, state.fell_back, state.raised_failure = False, False, None
+        return
+    state.extension = replace(state.extension, link=repaired_link(state.extension.link, repairs))
+    for source in state.sources:
+        if needed := [repair for repair in repairs if _changes(source, repair)]:
+            _apply(source, needed)

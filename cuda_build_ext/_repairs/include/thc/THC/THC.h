@@ -1,0 +1,2 @@
+#include "THCBlas.h"
+#include "THCGeneral.h"

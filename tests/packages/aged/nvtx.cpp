@@ -1,0 +1,7 @@
+#include <nvToolsExt.h>
+
+extern "C" int value() {
+  nvtxRangePushA("step");
+  nvtxRangePop();
+  return 7;
+}

@@ -1,0 +1,3 @@
+__global__ void kernel(int* out) { *out = 1; }
+
+extern "C" int value() { return cudaThreadSynchronize ? VALUE : 0; }
