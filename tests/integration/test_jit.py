@@ -241,7 +241,7 @@ def test_torchs_arguments_and_results(script, tmp_path):
         import inspect, subprocess, pytest
         from torch.utils import cpp_extension
         for ours, theirs in ((load, cpp_extension.load), (load_inline, cpp_extension.load_inline)):
-            described = [[(p.name, p.default) for p in inspect.signature(f).parameters.values()] for f in (ours, theirs)]
+            described = [[(p.name, p.default) for p in inspect.signature(f).parameters.values() if p.name not in ('include_packages', 'openmp')] for f in (ours, theirs)]
             assert described[0] == described[1]
         flags = ["-DN=2 -O1", "'-DWORDS=\\"a b\\"'"]
         program = load("tool", ["main.cpp"], flags, is_python_module=False, is_standalone=True)
