@@ -13,7 +13,7 @@ from unittest import mock
 from setuptools import Extension
 
 from .._model.arch import canonical
-from .._model.build_record import RECORD_FILE
+from .._model.build_record import RECORD_FILE, BuildRecord
 from .._model.gcc_args import Option, parse_gcc_args, to_arguments
 from .._model.spec import ExtensionSpec
 from .._probe.elf import read_elf
@@ -21,7 +21,7 @@ from .._probe.fatbin import device_code
 from .._setuptools import import_check, torch_fallback
 from .._setuptools.build_ext import BuildExtension
 from .._setuptools.outputs import Outputs, package_folders
-from . import metadata
+from . import editable, metadata
 from .generate import hiding_generated_folders
 from .project import Built, Project, Purpose
 
@@ -99,9 +99,16 @@ class _BuildExt(BuildExtension if TYPE_CHECKING else object):  # type: ignore[mi
 
     project: Project
 
+    @property
+    def _is_editable(self) -> bool:
+        return self.project.purpose is Purpose.EDITABLE
+
+    def _remove_import_check(self, library: str) -> None:
+        """Leave it to `run`. Without one, another process could import the old library."""
+
     def _describe(self, extension: Extension) -> ExtensionSpec:
         spec: ExtensionSpec = super()._describe(extension)
-        if self.editable_mode:
+        if self._is_editable:
             return spec
         for path in _split_run_paths(spec.link_flags)[0]:
             self.context.reporter.warn(f"{spec.name} has this machine's {path} in its RPATH")
@@ -110,7 +117,7 @@ class _BuildExt(BuildExtension if TYPE_CHECKING else object):  # type: ignore[mi
 
     def _hand_over(self, extension: Extension, changes: torch_fallback.Changes) -> None:
         with contextlib.ExitStack() as stack:
-            for name in () if self.editable_mode else ("linker_so", "linker_so_cxx"):
+            for name in () if self._is_editable else ("linker_so", "linker_so_cxx"):
                 if command := getattr(self.compiler, name, None):
                     kept = list(_split_run_paths(tuple(command))[1])
                     stack.enter_context(mock.patch.object(self.compiler, name, kept))
@@ -118,17 +125,30 @@ class _BuildExt(BuildExtension if TYPE_CHECKING else object):  # type: ignore[mi
 
     def run(self) -> None:
         """Build, and put an import check beside each copy of an extension that uses torch."""
+        inputs = editable.Inputs(self.extensions) if self._is_editable else None
         super().run()
-        if torch_fallback.is_needed(self.extensions, self.context):
-            return  # a build record describes only CUDA and CPU builds for Linux
-        self.project.has_compiled = bool(self.built)
-        built = {ext.name: self._summary(ext) for ext in self.extensions if ext.name in self.built}
-        record = self.project.record = self.project.make_record(built)
+        record = None
+        # A build record describes only CUDA and CPU builds for Linux.
+        if not torch_fallback.is_needed(self.extensions, self.context):
+            self.project.has_compiled = bool(self.built)
+            built = {e.name: self._summary(e) for e in self.extensions if e.name in self.built}
+            record = self.project.record = self.project.make_record(built)
         for extension in self.extensions:
-            if record and metadata.uses_torch(extension) and self.context.settings.import_check:
-                name = self.get_ext_fullname(extension.name)
-                for library in self.copies_of(extension):
-                    import_check.write(library, name, self.distribution.get_name(), record)
+            is_checked = metadata.uses_torch(extension) and self.context.settings.import_check
+            self._write_import_checks(extension, record if is_checked else None)
+        if inputs and record:  # last, as it tells other processes that the build is current
+            inputs.write(self.manifests, self.project)
+
+    def _write_import_checks(self, extension: Extension, record: BuildRecord | None) -> None:
+        name, copies = self.get_ext_fullname(extension.name), self.copies_of(extension)
+        build_py: Any = self.get_finalized_command("build_py")
+        modules = (path for _, _, path in build_py.find_all_modules())
+        if record and copies and import_check.is_imported(copies[0], name, modules):
+            for library in copies:
+                owner = self.distribution.get_name()
+                import_check.write(library, name, owner, record, is_editable=self._is_editable)
+        elif self.inplace:
+            import_check.remove(self._locations(extension)[1])
 
     def _summary(self, extension: Extension) -> Built:
         """Say what an extension was built with and for. Only the binary knows what torch made."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import runpy
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import setuptools
 from setuptools import Distribution, build_meta, discovery
 
 from .._config.read import declared_extensions, read_environment
@@ -23,7 +25,7 @@ from .._setuptools.sdist_files import project_files
 from .._steps.scratch import temporary_folder
 from . import commands, nvcc, prebuilt, pyproject, uv, vendored, wheel_inputs
 from .find_torch import destination_torch
-from .installer import running_installer, torch_among
+from .installer import Installer, running_installer, torch_among
 from .manylinux import REPAIR_TOOLS, repair
 from .metadata import uses_cuda, uses_torch
 from .project import Project, Purpose
@@ -124,6 +126,16 @@ def build_editable(
         return name
 
 
+def build_in_place(settings: Mapping[str, str]) -> None:
+    """Do what an editable install does to the source tree, with no installer and no wheel."""
+    argv = ["setup.py", "build_ext", "--inplace"]
+    with _session(settings, Purpose.EDITABLE, Installer()), mock.patch.object(sys, "argv", argv):
+        if os.path.exists("setup.py"):
+            runpy.run_path(os.path.abspath("setup.py"), run_name="__main__")
+        else:
+            setuptools.setup()
+
+
 def _requirements(config_settings: Config, *, is_editable: bool) -> list[str]:
     """Add torch, the compiler wheels and repair tools, if needed, to setuptools' requirements."""
     with _session(config_settings, Purpose.REQUIREMENTS) as project:
@@ -195,7 +207,9 @@ def _our_options(config_settings: Config) -> dict[str, object]:
 
 
 @contextlib.contextmanager
-def _session(config_settings: Config, purpose: Purpose) -> Iterator[Project]:
+def _session(
+    config_settings: Config, purpose: Purpose, installer: Installer | None = None
+) -> Iterator[Project]:
     """Patch setuptools and the import system for one hook, and undo that afterwards."""
     try:
         with (
@@ -203,18 +217,22 @@ def _session(config_settings: Config, purpose: Purpose) -> Iterator[Project]:
             temporary_folder() as scratch,
             mock.patch.object(sys, "path", list(sys.path)),
         ):
-            installer, settings = running_installer(), current_settings(read_environment())
+            is_direct, installer = installer is not None, installer or running_installer()
+            settings = current_settings(read_environment())
             has_setup = os.path.exists("setup.py")
             will_compile = purpose in (Purpose.WHEEL, Purpose.EDITABLE) and not settings.skip
             will_compile = will_compile and bool(has_setup or declared_extensions(os.getcwd()))
             with destination_torch(installer, scratch, will_compile=will_compile) as no_torch:
                 context = current_context()
-                if purpose is not Purpose.SDIST and (site := _build_site()):
+                if is_direct:
+                    context = nvcc.use_kept(context)
+                elif purpose is not Purpose.SDIST and (site := _build_site()):
                     context = nvcc.use_kept(context)
                     # A setup.py may look for nvcc. Other projects wait until they need it.
                     if has_setup and purpose is not Purpose.REQUIREMENTS and not settings.prebuilt:
                         context = nvcc.fetch(context, installer, site)
-                project = Project(purpose, context, scratch, installer, no_torch)
+                options = _our_options(config_settings)
+                project = Project(purpose, context, scratch, installer, no_torch, options)
                 with _before_commands(project), _discovery_ignoring_native_code():
                     yield project
     except BuildError as error:

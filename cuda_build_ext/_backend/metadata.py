@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,8 +10,11 @@ from setuptools import Extension
 from .._model import spec
 from .._model.release import Release
 from .._model.toolchain import Framework
-from .._plan.flags import defined_macros
+from .._plan.flags import number_macro, stable_abi_floor
 from .._setuptools.sdist_files import all_flags
+
+# What `torch_requirement` gives.
+TORCH_PIN = r"torch(?:==\d+\.\d+\.\*|>=\d+\.\d+\.0\.dev0)"
 
 
 def uses_cuda(extension: Extension) -> bool:
@@ -25,15 +27,8 @@ def uses_torch(extension: Extension) -> bool:
 
 def stable_floor(extensions: Sequence[Extension], torch: Framework) -> Release | None:
     """Return the oldest torch that loads all of them, or None if one leaves the stable ABI."""
-    floors = []
-    for extension in filter(uses_torch, extensions):
-        if (target := _macro(extension, "TORCH_TARGET_VERSION")) is not None:
-            floors.append(Release(target >> 56, target >> 48 & 0xFF))
-        elif "TORCH_STABLE_ONLY" in defined_macros(all_flags(extension)):
-            floors.append(torch.release)
-        else:
-            return None
-    return max(floors, default=None)
+    floors = [stable_abi_floor(all_flags(ext), torch) for ext in filter(uses_torch, extensions)]
+    return None if None in floors else max(filter(None, floors), default=None)
 
 
 def torch_requirement(extensions: Sequence[Extension], torch: Framework) -> str:
@@ -66,7 +61,9 @@ def drop_limited_api(extension: Extension) -> None:
 def abi3_tag(extensions: Sequence[Extension], torch: Framework | None) -> str | None:
     """Return a tag such as `cp310`, if every extension keeps to Python's limited API."""
     default = int(torch.oldest_python, 16) if torch else None
-    versions = [_macro(extension, "Py_LIMITED_API") or default for extension in extensions]
+    versions = [
+        number_macro(all_flags(extension), "Py_LIMITED_API") or default for extension in extensions
+    ]
     if (
         not versions
         or None in versions
@@ -74,9 +71,3 @@ def abi3_tag(extensions: Sequence[Extension], torch: Framework | None) -> str | 
     ):
         return None
     return f"cp3{max(2, *(version >> 16 & 0xFF for version in versions if version))}"
-
-
-def _macro(extension: Extension, name: str) -> int | None:
-    value = defined_macros(all_flags(extension)).get(name, "")
-    found = re.fullmatch(r"(0x[0-9a-fA-F]+|[1-9]\d*)[uUlL]*", value)
-    return int(found[1], 0) if found else None

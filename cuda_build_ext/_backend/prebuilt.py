@@ -18,7 +18,7 @@ from packaging.version import Version
 
 from .._cache.store import Store
 from .._model.arch import Arch, ArchList, can_run, format_list
-from .._model.build_record import RECORD_FILE, BuildRecord
+from .._model.build_record import RECORD_FILE, BuildRecord, read_records
 from .._model.errors import BuildError, SettingError
 from .._model.spec import uses_cuda
 from .._model.toolchain import Framework
@@ -142,8 +142,8 @@ def _download(place: str, name: str, project: Project, limit: int) -> Path:
 
 def _check(wheel: Path, sources: str, project: Project, torch: Framework) -> None:
     """Raise `BuildError` unless this wheel can take the place of a build here."""
-    record = _record_in(wheel)
-    if why := import_check.mismatch(record, torch):
+    record, why = import_check.choose(_records_in(wheel), torch)
+    if why:
         raise BuildError(why)
     if record.sources != sources:
         raise BuildError("it was built from other sources or options")
@@ -157,14 +157,14 @@ def _check(wheel: Path, sources: str, project: Project, torch: Framework) -> Non
             _check_targets(ArchList.parse(record.targets[extension.name]).archs, project, torch)
 
 
-def _record_in(wheel: Path) -> BuildRecord:
-    """Read a wheel's build record."""
+def _records_in(wheel: Path) -> list[BuildRecord]:
+    """Read the record of each build in a wheel."""
     try:
         with zipfile.ZipFile(wheel) as archive:
             for member in archive.infolist():
                 is_record = member.filename.endswith(f".dist-info/{RECORD_FILE}")
                 if is_record and member.file_size < INDEX_LIMIT:
-                    return BuildRecord.from_json(archive.read(member))
+                    return read_records(archive.read(member))
     except zipfile.BadZipFile as error:
         raise BuildError(f"it is not a wheel: {error}") from None
     raise BuildError("it has no build record")

@@ -55,6 +55,7 @@ class Project:
     scratch: str
     installer: Installer
     no_torch: Missing | None
+    options: Mapping[str, object]  # our settings among those of `-C`
     distribution: Any = None
     inputs: WheelInputs | None = None  # only for a wheel, from before its build
     has_compiled: bool = False

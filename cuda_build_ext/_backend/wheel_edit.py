@@ -1,45 +1,88 @@
-"""Change the metadata of a finished wheel, which may be a prebuilt one."""
+"""Read a finished wheel, and write a changed one."""
 
 from __future__ import annotations
 
 import base64
+import copy
 import csv
 import hashlib
 import io
 import re
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
+
+from .._model.errors import BuildError
+
+MAX_SIZE = 8 * 1024**3  # unpacked
+
+
+class Member(NamedTuple):
+    """One file of a wheel. `about` has its mode and time."""
+
+    about: zipfile.ZipInfo
+    data: bytes
 
 
 def edited(wheel: Path, version: str, lines: dict[str, str]) -> Path:
     """Write a copy with another version, and other header lines in METADATA. Returns its path."""
-    name, old, tags = wheel.name.split("-", 2)
-    copy = wheel.parent / "edited" / f"{name}-{version}-{tags}"
-    copy.parent.mkdir()
+    name, _, tags = wheel.name.split("-", 2)
+    path = wheel.parent / "edited" / f"{name}-{version}-{tags}"
+    path.parent.mkdir()
+    write_wheel(path, read_members(wheel, version, lines))
+    return path
+
+
+def read_members(
+    wheel: Path, version: str, lines: Mapping[str, str] | None = None
+) -> dict[str, Member]:
+    """Read all but RECORD, as if the wheel had this version, and these lines in place of others."""
+    old = wheel.name.split("-")[1]
     versioned = re.compile(rf"^([^/]+)-{re.escape(old)}(\.dist-info|\.data)/")
-    record = io.StringIO()
+    members = {}
+    with zipfile.ZipFile(wheel) as archive:
+        if sum(about.file_size for about in archive.infolist()) > MAX_SIZE:
+            raise BuildError(f"it unpacks to more than {MAX_SIZE // 1024**3} GiB")
+        for about in archive.infolist():
+            name, data = versioned.sub(rf"\1-{version}\2/", about.filename), archive.read(about)
+            if _is(name, "METADATA"):
+                data = _with_lines(
+                    data, {f"Version: {old}": f"Version: {version}", **(lines or {})}
+                )
+            if not (about.is_dir() or _is(name, "RECORD")):
+                members[name] = Member(about, data)
+    return members
+
+
+def write_wheel(path: Path, members: Mapping[str, Member]) -> None:
+    """Write these files and their RECORD. A failure leaves no wheel behind."""
+    metadata = next(name for name in members if _is(name, "METADATA"))
+    record_name, record = metadata.removesuffix("METADATA") + "RECORD", io.StringIO()
     rows = csv.writer(record, lineterminator="\n")
-    with zipfile.ZipFile(wheel) as source, zipfile.ZipFile(copy, "w") as target:
-        for member in sorted(source.infolist(), key=lambda file: _is(file, "RECORD")):
-            data = source.read(member)
-            member.filename = versioned.sub(rf"\1-{version}\2/", member.filename)
-            if _is(member, "METADATA"):
-                data = _with_lines(data, {f"Version: {old}": f"Version: {version}", **lines})
-            if _is(member, "RECORD"):
-                rows.writerow([member.filename, "", ""])
-                data = record.getvalue().encode()
-            elif not member.is_dir():
-                digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=")
-                rows.writerow([member.filename, f"sha256={digest.decode()}", len(data)])
-            target.writestr(member, data)
-    return copy
+    ordered = dict(sorted(members.items(), key=lambda item: (".dist-info/" in item[0], item[0])))
+    for name, member in ordered.items():
+        digest = base64.urlsafe_b64encode(hashlib.sha256(member.data).digest()).rstrip(b"=")
+        rows.writerow([name, f"sha256={digest.decode()}", len(member.data)])
+    rows.writerow([record_name, "", ""])
+    ordered[record_name] = members[metadata]._replace(data=record.getvalue().encode())
+    staged = path.with_suffix(".part")
+    try:
+        with zipfile.ZipFile(staged, "w") as archive:
+            for name, member in ordered.items():
+                about = copy.copy(member.about)
+                about.filename = name
+                archive.writestr(about, member.data)
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)
 
 
-def _is(member: zipfile.ZipInfo, name: str) -> bool:
-    return re.fullmatch(rf"[^/]+\.dist-info/{name}", member.filename) is not None
+def _is(path: str, name: str) -> bool:
+    return re.fullmatch(rf"[^/]+\.dist-info/{name}", path) is not None
 
 
-def _with_lines(metadata: bytes, replacements: dict[str, str]) -> bytes:
-    header, gap, description = metadata.decode().partition("\n\n")
+def _with_lines(metadata: bytes, replacements: Mapping[str, str]) -> bytes:
+    header, gap, description = metadata.decode("utf-8", "surrogateescape").partition("\n\n")
     lines = (replacements.get(line, line) for line in header.split("\n"))
-    return ("\n".join(lines) + gap + description).encode()
+    return ("\n".join(lines) + gap + description).encode("utf-8", "surrogateescape")

@@ -7,6 +7,7 @@ record says for itself: torch, the toolkit and the user's targets.
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from .._setuptools.compiler_changes import is_from
 from .._setuptools.dependencies import package_include_dirs
 from .._setuptools.outputs import file_digest
 from . import native_inputs
+from .metadata import TORCH_PIN
 
 _FLAG_VARIABLES = """
     CFLAGS CXXFLAGS CPPFLAGS LDFLAGS LDSHARED LDCXXSHARED NVCC_PREPEND_FLAGS NVCC_APPEND_FLAGS
@@ -88,7 +90,7 @@ def _hash(distribution: Any, context: BuildContext) -> WheelInputs:
         sorted(
             [place, os.path.relpath(path), os.access(path, os.X_OK)] for place, path in packaged
         ),
-        vars(distribution.metadata) | {"metadata_version": None},
+        _metadata_for_any_torch(distribution),
         distribution.entry_points,
         distribution.ext_package,
         commands,
@@ -96,9 +98,20 @@ def _hash(distribution: Any, context: BuildContext) -> WheelInputs:
         variables,
         context.framework and context.framework.nvcc_flags,
         [settings.import_check, settings.force_archs, declared.archs, declared.min_cuda],
+        [settings.debug, settings.lineinfo],
     ]
     files = {path: file_digest(path) for path in map(os.path.relpath, paths)}
     return WheelInputs(files, digest_of(_portable(options)))
+
+
+def _metadata_for_any_torch(distribution: Any) -> dict[str, object]:
+    """Leave out the pin and the label, so that wheels for several releases of torch agree."""
+    metadata, required = distribution.metadata, distribution.install_requires or ()
+    return dict(vars(metadata)) | {
+        "metadata_version": None,
+        "version": re.sub(r"[+.](?:cu\d+|rocm|cpu)torch[\d.]+$", "", metadata.get_version()),
+        "install_requires": [text for text in required if not re.fullmatch(TORCH_PIN, text)],
+    }
 
 
 def _untracked(distribution: Any) -> Iterator[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -61,7 +62,13 @@ class CommandKeys:
         flags = [*link.leading_flags, "", *link.trailing_flags, "", *(link.device_link_flags or ())]
         device_linker = toolkit.programs if toolkit and link.device_link_flags else ()
         parts = _flag_parts(flags, link.options, toolkit)
-        parts[keys.OBJECTS] = [self.files.digest(path) for path in objects]
+        added = extension.record and [extension.record.to_comment(), extension.repairs]
+        module = extension.is_module and [
+            extension.name,
+            sys.implementation.cache_tag,
+            sys.abiflags,
+        ]
+        parts[keys.OBJECTS] = [*map(self.files.digest, objects), added, added and module]
         parts[keys.LINKER] = _folder_set(link.linker.library_dirs, toolkit)
         inputs = {
             keys.NAMED_FILES: self._named_files(flags),

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from .._console.reporter import write_message
 from .._model.errors import BuildError
 from .._version import __version__
-from . import archs, cache, init, run
+from . import archs, build, cache, init, merge, run
 from .doctor import command as doctor
 from .inspect import command as inspect
 from .install import command as install
 
-_SUBCOMMANDS = (install, run, doctor, inspect, archs, cache, init)
+_SUBCOMMANDS = (install, run, init, build, merge, doctor, inspect, archs, cache)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

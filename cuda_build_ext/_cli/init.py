@@ -16,17 +16,42 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from .. import _resources
 from .._backend import vendored
+from .._config.read import read_environment, read_settings
 from .._console.reporter import write_message
+from .._context import installed_torch
 from .._model.errors import BuildError
+from .._model.release import Release
 
 _TEMPLATES = Path(_resources.__file__).with_name("project")
 _FILES = {
     "pyproject.toml": "pyproject.toml.in",
-    "@PACKAGE@/__init__.py": "package.py.in",
-    "csrc/axpy.cu": "axpy.cu.in",
-    "tests/test_axpy.py": "test_axpy.py.in",
+    "@PACKAGE@/__init__.py": "@STYLE@/package.py.in",
+    "csrc/axpy.cu": "@STYLE@/axpy.cu.in",
+    "tests/test_axpy.py": "@STYLE@/test_axpy.py.in",
     ".github/workflows/wheels.yml": "wheels.yml.in",
     ".gitignore": "gitignore.in",
+}
+_STABLE_SINCE = Release(2, 10)
+_STYLES = {
+    "operator": {
+        "TORCH": f"torch>={_STABLE_SINCE}.0.dev0",
+        "ABI": f'limited-api = "3.10"\nstable-abi = "{_STABLE_SINCE}"\n',
+        "MATRIX": """\
+        python: ["3.12"] # an abi3 wheel serves every Python
+        build: # the stable ABI serves every later torch, with the same major release of CUDA
+          - { torch: "2.10.0", cuda: "12.8" }
+          - { torch: "2.11.0", cuda: "13.0" }""",
+    },
+    "pybind11": {
+        "TORCH": "torch",
+        "ABI": "",
+        "MATRIX": """\
+        python: ["3.10", "3.11", "3.12", "3.13"]
+        build: # each torch with the CUDA that its default wheel has
+          - { torch: "2.8.0", cuda: "12.8" }
+          - { torch: "2.11.0", cuda: "13.0" }
+          - { torch: "2.14.1", cuda: "13.0" }""",
+    },
 }
 # setuptools never takes these for a package, or they would shadow what the project needs.
 _RESERVED = ("test", "tests", "build", "dist", "docs", "csrc", "src", "torch", "examples", "tools")
@@ -36,6 +61,9 @@ def add_to(subcommands: Any) -> None:
     parser = subcommands.add_parser("init", help="write a small working project")
     parser.add_argument("folder", nargs="?", type=Path, default=Path(), metavar="FOLDER")
     parser.add_argument("--name", help="the project's name (default: the folder's)")
+    parser.add_argument(
+        "--pybind11", action="store_true", help="a pybind11 module, in place of an operator"
+    )
     origin = parser.add_mutually_exclusive_group()
     origin.add_argument(
         "--vendor",
@@ -64,7 +92,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise BuildError(f"{name!r} can't name a package", fix="add --name my-kernels")
     requirement = "" if arguments.vendor else _requirement(arguments.url or _own_origin())
     requires = f"requires = [{json.dumps(requirement)}]" if requirement else None
+    style = "pybind11" if arguments.pybind11 or _has_an_older_torch() else "operator"
     values = {
+        **_STYLES[style],
+        "STYLE": style,
         "NAME": name,
         "PACKAGE": package,
         "REQUIRES": requires or vendored.build_system_lines(),
@@ -74,6 +105,8 @@ def run(arguments: argparse.Namespace) -> None:
         return re.sub(r"@([A-Z]+)@", lambda found: values[found[1]], text)
 
     files = {folder / filled(path): template for path, template in _FILES.items()}
+    if not os.path.lexists(folder / "README.md"):  # a new repository often has one
+        files[folder / "README.md"] = "README.md.in"
     if os.path.lexists(folder / ".gitignore"):  # a new repository often has one
         del files[folder / ".gitignore"]
     if taken := [path for path in files if _is_blocked(path)]:
@@ -88,7 +121,7 @@ def run(arguments: argparse.Namespace) -> None:
         for path, template in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("x", encoding="utf-8") as file:
-                file.write(filled((_TEMPLATES / template).read_text()))
+                file.write(filled((_TEMPLATES / filled(template)).read_text()))
             print(path)
     except OSError as error:
         raise BuildError(f"the project can't be written: {error}") from None
@@ -98,6 +131,17 @@ def run(arguments: argparse.Namespace) -> None:
             "put a git URL in pyproject.toml, or run init --vendor\n"
         )
     write_message(f"next: cd {shlex.quote(str(folder))} && pip install -e . && pytest\n")
+
+
+def _has_an_older_torch() -> bool:
+    """Whether the installed torch is too old for the operator. Says so if it is."""
+    environment = read_environment()
+    torch = installed_torch(environment, read_settings(environment))
+    if is_older := torch is not None and torch.release < _STABLE_SINCE:
+        write_message(
+            f"note: writing a pybind11 module, as {torch} is older than {_STABLE_SINCE}\n"
+        )
+    return is_older
 
 
 def _vendor_into_existing(folder: Path) -> None:

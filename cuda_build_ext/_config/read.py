@@ -65,9 +65,9 @@ def read_settings(
         settings = settings.updated(table, lambda key: f"{_PLACE}.{key}")
     settings = settings.updated(options or {}, lambda key: f"the option {key}")
     variables = {
-        name: value for name in key_names(Settings) if (value := environment.get(_variable(name)))
+        name: value for name in key_names(Settings) if (value := environment.get(variable_of(name)))
     }
-    settings = settings.updated(variables, _variable)
+    settings = settings.updated(variables, variable_of)
     folder: str | None = os.path.expanduser(settings.cache_dir or _users_cache(environment))
     if _lacks_home(folder):
         folder = _temporary_cache()
@@ -76,8 +76,10 @@ def read_settings(
         raise SettingError(f"timeline: there is no home folder for {timeline}", fix="export HOME")
     return replace(
         settings,
+        fast=settings.fast and not settings.debug,  # a debugger wants all of torch's API
         cache=settings.cache and folder is not None,
         cache_dir=os.path.abspath(os.path.join(project or "", folder or os.devnull)),
+        launcher="off" if settings.ptx or settings.sass else settings.launcher,  # it keeps no files
         timeline=timeline and os.path.abspath(timeline),
     )
 
@@ -108,7 +110,8 @@ def _users_cache(environment: Environment) -> str:
     return os.path.join(named if os.path.isabs(named) else "~/.cache", "cuda-build-ext")
 
 
-def _variable(setting: str) -> str:
+def variable_of(setting: str) -> str:
+    """Return the name of a setting's environment variable."""
     return VARIABLE_PREFIX + setting.upper().replace("-", "_")
 
 

@@ -30,13 +30,19 @@ class Settings:
         False, SWITCH, "Repair aged sources, unless `strict` is set. `install` and `run` set this."
     )
     verbose: bool = key(False, SWITCH, "Print commands, and why each file is rebuilt.")
+    debug: bool = key(False, SWITCH, "Compile with `-g -O0`, and kernels with `-G`.")
+    lineinfo: bool = key(False, SWITCH, "Give kernels line numbers, for ncu and compute-sanitizer.")
+    compress: bool = key(False, SWITCH, "With CUDA 13, compress device code for size.")
+    resources: bool = key(False, SWITCH, "Print each kernel's registers, spills and shared memory.")
+    ptx: str | None = key(None, TEXT, "Sources whose PTX to write out, with `:` between them.")
+    sass: str | None = key(None, TEXT, "Sources whose machine code to write out, likewise.")
     cache: bool = key(True, SWITCH, "Reuse objects and libraries from earlier builds.")
     cache_dir: str | None = key(None, TEXT, "The cache's folder, if not the user's cache folder.")
     cache_size: int = key(5 * 1024**3, SIZE, "The most that the cache may hold.")
     trust_cache: bool = key(False, SWITCH, "JIT: load from a cache that other users can write to.")
     fast: bool = key(True, SWITCH, "Use the fast compile path.")
     fast_unchecked: bool = key(
-        False, SWITCH, "Tree-shake the headers of a torch release that has not been checked."
+        False, SWITCH, "Use the fast path with a torch or a processor that has not been checked."
     )
     verify: bool = key(False, SWITCH, "Compile both ways and compare the machine code.")
     launcher: str | None = key(
@@ -53,6 +59,9 @@ class Settings:
     cpu_only: bool = key(False, SWITCH, "Backend: build each extension's `cpu` variant.")
     skip: bool = key(False, SWITCH, "Backend: compile nothing, and package only the Python files.")
     import_check: bool = key(True, SWITCH, "Backend: load and check torch before each extension.")
+    rebuild_on_import: bool = key(
+        False, SWITCH, "Backend: importing an editable install builds what has changed."
+    )
     local_version: bool = key(False, SWITCH, "Backend: add a label such as `+cu130torch2.14`.")
     manylinux: bool = key(False, SWITCH, "Backend: repair and retag the wheel with auditwheel.")
     prebuilt: str | None = key(

@@ -27,6 +27,7 @@ from .._steps.step import CompileSteps, Step, StepResult
 from .._steps.worker import Workers
 from . import progress, timeline
 from .cache_session import CacheSession
+from .device_reports import DeviceReports
 from .launcher_session import LauncherSession
 from .repair_session import RepairSession
 from .state import ExtensionState, SourceState
@@ -99,6 +100,9 @@ class _Build:
         self._strategy, self._scheduler, self._store = strategy, scheduler, store
         self._reporter, self._cache = strategy.reporter, strategy.cache
         self._repairs = RepairSession(strategy.settings, self._cache, self._reporter)
+        self._reports = DeviceReports(
+            strategy.plan, strategy.settings, strategy.environment, self._reporter
+        )
         self._extensions: dict[str, ExtensionState] = {}
         self._sources: list[SourceState] = []
         self._owners: dict[Step, SourceState | ExtensionState] = {}
@@ -114,6 +118,7 @@ class _Build:
 
     def run(self) -> None:
         launchers = self._strategy.launchers
+        self._reports.check_names()
         for source in self._sources:
             source.has_object = self._fetch_object(source) or (
                 self._repairs.recall(source) and self._fetch_object(source)
@@ -132,7 +137,8 @@ class _Build:
         # Nothing is published until every binary that must exist does.
         for name, state in self._extensions.items():
             publish(state.staged, os.path.join(self._strategy.plan.root, state.extension.output))
-            self.summary.built[name] = self._repairs.report(state)
+            self._repairs.report(state)
+            self.summary.built[name] = state.extension
             self.summary.manifests[name] = self._cache.manifests(state)
 
     def report(self, seconds: float) -> None:
@@ -169,6 +175,9 @@ class _Build:
     def _fetch_object(self, source: SourceState) -> bool:
         """Take a source's object from the cache, also one made at the project's own standard."""
         mode, planned = compile_mode(self._strategy.settings), source.compile
+        if self._reports.kinds(planned):
+            source.key = None  # its listings are made from a compile's intermediate files
+            return False
         if self._cache.fetch_object(source, mode):
             return True
         if planned.at_own_standard:
@@ -201,6 +210,7 @@ class _Build:
     def _fetch_or_link(self, state: ExtensionState) -> None:
         """Get an extension's binary, if all of its objects are there."""
         if all(source.has_object for source in state.sources):
+            self._repairs.list_in_plan(state)
             if not self._cache.fetch_binary(state):
                 self._link(state)
 
@@ -216,6 +226,7 @@ class _Build:
         self._fetch_or_link(self._extensions[state.extension.name])
 
     def _link(self, state: ExtensionState) -> None:
+        self._repairs.list_in_plan(state)
         if self._repairs.recall(state):
             self._after_repair(state)
             return
@@ -254,6 +265,8 @@ class _Build:
                 f"{source.compile.source} compiles only at the project's own -std"
             )
         output = _distinct((step.result.output for step in source.steps if step.result), set())
+        output = self._reports.with_resources(output, source.compile.source)
+        self._reports.write_listings(source)
         self._reporter.info(f"compiled {source.compile.source} for {source.extension.name}")
         self._reporter.tool_output(_distinct([output], self._shown))
         self._cache.keep_object(source, output)

@@ -8,7 +8,6 @@ from dataclasses import replace
 from .._config.settings import Settings
 from .._console.reporter import Reporter
 from .._model.hints import Diagnosis
-from .._model.plan import ExtensionPlan
 from .._repairs.commands import repaired_compile, repaired_link
 from .._repairs.matching import repairs_for
 from .._repairs.table import REPAIRS, Repair
@@ -51,8 +50,14 @@ class RepairSession:
         if names := [repair.name for repair in source.repairs if not repair.at_link]:
             self._cache.keep_repairs(source, names)
 
-    def report(self, state: ExtensionState) -> ExtensionPlan:
-        """Print a line for each repair of a built extension. Returns its plan, which lists them."""
+    def list_in_plan(self, state: ExtensionState) -> None:
+        """Name an extension's repairs in its plan, from which they go into its record."""
+        repairs = (*state.repairs, *(r for source in state.sources for r in source.repairs))
+        names = {*state.extension.repairs, *(repair.name for repair in repairs)}
+        state.extension = replace(state.extension, repairs=tuple(sorted(names)))
+
+    def report(self, state: ExtensionState) -> None:
+        """Print a line for each repair of a built extension."""
         places = {repair: s.compile.source for s in state.sources[::-1] for repair in s.repairs}
         places |= dict.fromkeys(state.repairs, state.extension.name)
         for repair in REPAIRS.values():
@@ -61,8 +66,6 @@ class RepairSession:
                 self._reporter.notice(
                     f"repaired {places[repair]}: {repair.cause}; the lasting fix: {repair.edit}"
                 )
-        names = {*state.extension.repairs, *(repair.name for repair in places)}
-        return replace(state.extension, repairs=tuple(sorted(names)))
 
     def remarks(self, state: _State) -> list[str]:
         """Lines for the error of a step that failed in spite of repairs."""

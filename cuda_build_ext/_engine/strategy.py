@@ -42,7 +42,8 @@ class Strategy:
         command, settings = source.compile, self.settings
         if not (settings.fast and could_gain(command, self.plan)) or source.fell_back:
             return self._plain_steps(source)
-        reason = reason_to_avoid(command)
+        is_trusting = settings.fast_unchecked or settings.verify
+        reason = reason_to_avoid(command, trusts_any_machine=is_trusting)
         if reason is None and (failure := self.cache.remembered_fallback(source)):
             reason = f"it failed for this file before: {failure}"
         if reason:
@@ -61,7 +62,7 @@ class Strategy:
             keep_whole_because=reason_to_keep_whole(
                 command,
                 self.plan.framework,
-                trusts_any_torch=settings.fast_unchecked or settings.verify,
+                trusts_any_torch=is_trusting,
             ),
         )
 

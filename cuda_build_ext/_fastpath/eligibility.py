@@ -35,9 +35,9 @@ def could_gain(command: CompileCommand, plan: BuildPlan) -> bool:
     return not folders.isdisjoint(map(os.path.abspath, signs))
 
 
-def reason_to_avoid(command: CompileCommand) -> str | None:
+def reason_to_avoid(command: CompileCommand, *, trusts_any_machine: bool) -> str | None:
     """Why the source must be compiled the plain way, if it must."""
-    if (machine := platform.machine()) != CHECKED_MACHINE:
+    if (machine := platform.machine()) != CHECKED_MACHINE and not trusts_any_machine:
         return f"it has not been checked on {machine}"
     if command.compiler.family != "gcc":
         return "the host compiler is not GCC"

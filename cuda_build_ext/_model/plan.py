@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from .arch import Arch
+from .build_record import BuildRecord
 from .gcc_args import Option, parse_gcc_args
 from .nvcc_args import host_options, parse_nvcc_args
 from .toolchain import Compiler, Framework, Toolkit
@@ -67,6 +68,8 @@ class ExtensionPlan:
     archs: tuple[Arch, ...] = ()
     optional: bool = False
     repairs: tuple[str, ...] = ()  # the names of those that it took to build it
+    record: BuildRecord | None = None  # to go into the binary, if that uses torch
+    is_module: bool = False  # Python should be able to import it
 
 
 @dataclass(frozen=True)

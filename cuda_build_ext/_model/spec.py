@@ -75,6 +75,7 @@ class ExtensionSpec:
     language: str | None = None  # "c++" links with the C++ driver, even if all sources are C
     uses_framework: bool = True
     optional: bool = False
+    is_module: bool = False  # Python should be able to import it, even if it has no module code
     # The way to site-packages from where it will be installed, such as "$ORIGIN/..". None for a
     # binary that stays where it is built.
     site_packages: str | None = None

@@ -13,6 +13,7 @@ from .._model.errors import BuildError
 from .._model.plan import BuildPlan, ExtensionPlan
 from .._model.spec import BuildRequest, ExtensionSpec
 from .._plan.commands import Choices, Planner
+from .._plan.flags import with_settings
 from .._probe.build_environment import isolated_root
 from .._probe.missing_files import empty_submodule, explain_header, set_cause
 from .._select.target_precedence import targets_by_source
@@ -51,6 +52,9 @@ def plan_extension(spec: ExtensionSpec, root: str, context: BuildContext) -> Ext
             summary = f"{spec.name}: the source {source} does not exist"
             raise set_cause(BuildError(summary, f"looked in: {root}"), empty_submodule([path]))
     choices = choose(spec, root, context)
+    spec = with_settings(
+        spec, context.settings, choices.toolkit.release if choices.toolkit else None
+    )
     environment, reporter = context.environment, context.reporter
     return Planner(root, spec, choices, framework, environment, reporter, isolated_root()).plan()
 

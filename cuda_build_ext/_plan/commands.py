@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from .._config.environment import Environment
 from .._console.reporter import Reporter
 from .._model.arch import canonical
+from .._model.build_record import BuildRecord
 from .._model.errors import BuildError
 from .._model.nvcc_args import Option, last_value, nvcc_would_mangle, parse_nvcc_args, to_arguments
 from .._model.plan import CompileCommand, ExtensionPlan, LinkCommand
@@ -17,7 +18,7 @@ from .._model.spec import ExtensionSpec, is_cuda_source, rpath_flags
 from .._model.toolchain import Compiler, Framework, Toolkit
 from .._select.compiler import user_nvcc_options
 from .._select.targets import TARGET_OPTIONS, Targets
-from .flags import local_flags, local_path, with_default_standard, with_standard
+from .flags import local_flags, local_path, stable_abi_floor, with_default_standard, with_standard
 
 # Naming these would break the compiler's own #include_next.
 _DEFAULT_INCLUDE_DIRS = ("/usr/include",)
@@ -85,6 +86,21 @@ class Planner:
                 arch for targets in self.choices.targets.values() for arch in targets.archs
             ),
             optional=self.spec.optional,
+            record=self._record(),
+            is_module=self.spec.is_module,
+        )
+
+    def _record(self) -> BuildRecord | None:
+        spec, torch, toolkit = self.spec, self.framework, self.choices.toolkit
+        if torch is None or torch.name != "torch":
+            return None
+        floor = stable_abi_floor([*spec.macros, *spec.cxx_flags, *spec.nvcc_flags], torch)
+        return BuildRecord(
+            torch.version,
+            str(torch.cuda) if toolkit and torch.cuda else None,
+            str(toolkit.release) if toolkit else None,
+            torch.has_cxx11_abi,
+            str(floor) if floor else None,
         )
 
     def _local(self, paths: Iterable[str]) -> tuple[str, ...]:

@@ -5,12 +5,16 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
+from .._config.settings import Settings
 from .._console.reporter import Reporter
 from .._model.gcc_args import Trait, parse_gcc_args
 from .._model.nvcc_args import nvcc_would_mangle, parse_nvcc_args, to_arguments
 from .._model.plan import CompileCommand
+from .._model.release import Release
+from .._model.spec import ExtensionSpec
 from .._model.toolchain import Framework
 
 _STANDARD = re.compile(r"(?:^|(?<=[=, ]))(c|gnu)\+\+(\d[\da-z])(?=$|[, ])")
@@ -54,6 +58,36 @@ def defined_macros(flags: Iterable[str]) -> dict[str, str]:
     """The value that `-D` last gives to each macro. Empty for one that is only defined."""
     defines = (option.value for option in parse_gcc_args(flags) if option.name == "-D")
     return dict(define.partition("=")[::2] for define in defines)
+
+
+def number_macro(flags: Iterable[str], name: str) -> int | None:
+    """Return the value of a macro that `-D` defines as a whole number, in any of C's spellings."""
+    try:
+        return int(defined_macros(flags).get(name, "").strip("()").rstrip("uUlL"), 0)
+    except ValueError:
+        return None
+
+
+def stable_abi_floor(flags: Sequence[str], torch: Framework) -> Release | None:
+    """Return the oldest torch that loads code with these flags, if it keeps to the stable ABI."""
+    if (target := number_macro(flags, "TORCH_TARGET_VERSION")) is not None:
+        return Release(target >> 56, target >> 48 & 0xFF)
+    return torch.release if "TORCH_STABLE_ONLY" in defined_macros(flags) else None
+
+
+def with_settings(spec: ExtensionSpec, settings: Settings, cuda: Release | None) -> ExtensionSpec:
+    """Add the flags of `debug`, `lineinfo`, `resources` and `compress`, which win over its own."""
+    host = ("-g", "-O0") if settings.debug else ()
+    added = [*host, "-G"] if settings.debug else ["-lineinfo"] * settings.lineinfo
+    added += ["-Xptxas=--verbose"] * settings.resources
+    # Only CUDA 13 is sure to run on a driver that can unpack this.
+    if settings.compress and cuda and cuda.major >= 13:
+        added += ["-Xfatbin=-compress-all", "--compress-mode=size"]
+    flags = spec.nvcc_flags
+    if settings.debug:  # nvcc refuses or warns of a second level, and of line numbers beside -G
+        replaced = ("-O", "-lineinfo", "--generate-line-info", "-G", "-g")
+        flags = to_arguments(o for o in parse_nvcc_args(flags) if o.name not in replaced)
+    return replace(spec, cxx_flags=(*spec.cxx_flags, *host), nvcc_flags=(*flags, *added))
 
 
 def local_path(path: str, root: str) -> str:

@@ -10,6 +10,12 @@ import importlib.util
 import os
 import re
 import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # the extension's own names are unknown here
+
+    def __getattr__(name: str) -> Any: ...
+
 
 BUILT: dict[str, object] = {}
 
@@ -41,46 +47,91 @@ def mismatch(built: dict[str, object], version: str, cuda: str | None, cxx11_abi
     return "" if fits else f"it was built for {wanted}, and this is torch {version}"
 
 
+def choose(
+    builds: list[dict[str, object]], version: str, cuda: str | None, cxx11_abi: bool
+) -> tuple[int, str]:
+    """Return the position of the build that fits that torch best, or else say why none does."""
+    reasons = [mismatch(built, version, cuda, cxx11_abi) for built in builds]
+
+    def rank(position: int) -> tuple[bool, ...]:
+        built = builds[position]
+        return built["torch_cuda"] == cuda, bool(built["torch_cuda"]), not built["stable_abi"]
+
+    if fitting := [position for position, reason in enumerate(reasons) if not reason]:
+        return max(reversed(fitting), key=rank), ""
+    if len(builds) == 1:
+        return 0, reasons[0]
+    has = ", ".join(
+        (f"{built['stable_abi']} or newer" if built["stable_abi"] else str(built["torch"]))
+        + (f" with CUDA {built['torch_cuda']}" if built["torch_cuda"] else "")
+        + ("" if built["cxx11_abi"] else " and the old C++ ABI")
+        for built in builds
+    )
+    return 0, f"it was built for torch {has}; and this is torch {version} with CUDA {cuda}"
+
+
 def _load() -> None:
     """Check torch, and replace this package in `sys.modules` by the extension."""
     import torch
 
     cxx11_abi = bool(getattr(torch._C, "_GLIBCXX_USE_CXX11_ABI", True))
-    if why := mismatch(BUILT, str(torch.__version__), torch.version.cuda, cxx11_abi):
+    builds: Any = BUILT.get("builds", [BUILT])
+    position, why = choose(builds, str(torch.__version__), torch.version.cuda, cxx11_abi)
+    built = builds[position]
+    if "project" in built and "_IS_REFRESHED" not in globals() and _refresh(built["project"], why):
+        # The new build has written this file anew, perhaps for another library.
+        with open(__file__, "rb") as file:
+            exec(compile(file.read(), __file__, "exec"), {**globals(), "_IS_REFRESHED": True})
+        return
+    if why:
         raise ImportError(
-            f"{__name__} can't be imported: {why}\n  fix:  {_rebuild_command()}",
+            f"{__name__} can't be imported: {why}\n"
+            f"  fix:  {_rebuild_command(built['distribution'])}",
             name=__name__,
         )
-    path = os.path.join(os.path.dirname(os.path.dirname(__file__)), str(BUILT["library"]))
+    path = os.path.join(os.path.dirname(os.path.dirname(__file__)), built["library"])
     spec = importlib.util.spec_from_file_location(__name__, path)
     assert spec and spec.loader
     sys.modules[__name__] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
 
 
-def _rebuild_command() -> str:
+def _refresh(project: str, other_torch: str) -> bool:
+    """For an editable install, rebuild or warn if it is outdated. Says if there is a new build."""
+    root = os.path.normpath(os.path.join(os.path.dirname(os.path.realpath(__file__)), project))
+    path = os.path.join(root, ".cuda-build-ext", "source_check.py")
+    if not os.path.exists(path):
+        import warnings
+
+        warnings.warn(f"{__name__} may be outdated: {path} is gone", RuntimeWarning, stacklevel=1)
+        return False
+    spec = importlib.util.spec_from_file_location("source_check", path)
+    assert spec and spec.loader
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return bool(module.refresh(root, __name__, other_torch))
+
+
+def _rebuild_command(name: str) -> str:
     """Say how to build the package again, with the tool that installed it."""
     import importlib.metadata
 
-    name = str(BUILT["distribution"])
     found = next(iter(importlib.metadata.distributions(name=name)), None)
     if found is None or (found.read_text("INSTALLER") or "").strip() != "uv":
-        return f"pip install --force-reinstall --no-deps --no-cache-dir {_requirement()}"
+        return f"pip install --force-reinstall --no-deps --no-cache-dir {_requirement(name)}"
     is_project = os.path.exists(os.path.join(sys.prefix, os.pardir, "uv.lock"))
     command = (
         "uv sync --reinstall-package" if is_project else "uv pip install --reinstall --no-deps"
     )
-    return f"uv cache clean {name} && {command} {name if is_project else _requirement()}"
+    return f"uv cache clean {name} && {command} {name if is_project else _requirement(name)}"
 
 
-def _requirement() -> str:
+def _requirement(name: str) -> str:
     """What to hand to pip: where the package came from, if that was source code."""
     import importlib.metadata
     import json
     import shlex
     import urllib.parse
 
-    name = str(BUILT["distribution"])
     try:
         origin = json.loads(
             importlib.metadata.distribution(name).read_text("direct_url.json") or "{}"

@@ -16,6 +16,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.extension import Library
 
 from .. import _pipeline as pipeline
+from .._cache.manifest import Manifest
 from .._config.read import exported
 from .._config.settings import Settings
 from .._config.tables import key_names, unknown_key
@@ -79,6 +80,7 @@ class BuildExtension(LibraryFiles, build_ext):
         self._settings = {key: kwargs.pop(key) for key in list(kwargs) if key in _SETTING_KEYS}
         self._context: BuildContext | None = None
         self.built: dict[str, ExtensionPlan | None] = {}  # None if another builder compiled it
+        self.manifests: list[Manifest] = []  # of all that was built, as far as the cache tracks it
         super().__init__(*args, **kwargs)
         known = {option[0].rstrip("=").replace("-", "_") for option in self.user_options}
         self._unknown_options = [key for key in kwargs if key not in known]
@@ -201,6 +203,9 @@ class BuildExtension(LibraryFiles, build_ext):
             self._build_together(ours)
 
     def _hand_over(self, extension: Extension, changes: torch_fallback.Changes) -> None:
+        for name in ("debug", "lineinfo", "compress", "resources", "ptx", "sass"):
+            if getattr(self.context.settings, name):
+                self.context.reporter.warn(f"torch's builder ignores the setting {name}")
         forwarders, build = self._watch.forwarders, super().build_extension
         torch_fallback.build(self, extension, changes, forwarders, build)
         self.built[extension.name] = None
@@ -214,6 +219,7 @@ class BuildExtension(LibraryFiles, build_ext):
         request = BuildRequest(os.getcwd(), tuple(specs), self._jobs, bool(self._ignores_cache))
         summary = pipeline.build(request, self.context)
         self.built.update(summary.built)
+        self.manifests += (one for listed in summary.manifests.values() for one in listed or ())
         for name, error in summary.failed.items():
             self._skip(name, error)
 

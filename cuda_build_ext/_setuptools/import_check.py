@@ -4,25 +4,32 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import mmap
 import os
 import re
 import shutil
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from .._model.build_record import BuildRecord
 from .._model.errors import BuildError
 from .._model.toolchain import Framework
+from .._probe.elf import read_elf
+from .._probe.process import read_text
 from .._resources import import_check as template
+from .._steps.scratch import write_atomically
 
 _MARK = b"# Written by cuda-build-ext."
 _BLANK = "BUILT: dict[str, object] = {}"
+_WEAK = 2  # a symbol's binding
 
 
-def mismatch(record: BuildRecord, torch: Framework) -> str:
-    """Say why the import check would refuse this torch. Empty if it wouldn't."""
+def choose(records: Sequence[BuildRecord], torch: Framework) -> tuple[BuildRecord, str]:
+    """Return the build that the import check would load, or the first and why none fits."""
     cuda = str(torch.cuda) if torch.cuda else None
-    return template.mismatch(vars(record), torch.version, cuda, torch.has_cxx11_abi)
+    builds = list(map(vars, records))
+    position, why = template.choose(builds, torch.version, cuda, torch.has_cxx11_abi)
+    return records[position], why
 
 
 def path_for(library: str) -> Path:
@@ -37,23 +44,33 @@ def is_import_check(path: str | Path) -> bool:
     return False
 
 
-def library_of(check: Path, distribution: str) -> str | None:
-    """Return the library that this file loads, if it is an import check of that distribution."""
-    if not is_import_check(check):
-        return None
+def built_in(text: bytes) -> dict[str, Any] | None:
+    """Return what an import check knows of its library. None for any other file."""
     with contextlib.suppress(ValueError, SyntaxError, LookupError, TypeError):
-        line = re.findall(r"(?m)^BUILT: .*? = (.*)$", check.read_text(encoding="utf-8"))[0]
-        built = ast.literal_eval(line)
-        library = os.path.join(check.parent.parent, built["library"])
-        if built["distribution"] == distribution and path_for(library) == check:
-            return library
+        if text.startswith(_MARK):
+            built = ast.literal_eval(re.findall(r"(?m)^BUILT: .*? = (.*)$", text.decode())[0])
+            return dict(built) if {"library", "distribution"} <= set(built) else None
     return None
 
 
-def write(library: str, module: str, distribution: str, record: BuildRecord) -> None:
-    """Write the import check for a library, if that is a Python module."""
-    if not _is_importable(library, module):
-        return
+def library_of(check: Path, distribution: str) -> str | None:
+    """Return the library that this file loads, if it is an import check of that distribution."""
+    built = built_in(check.read_bytes()) if is_import_check(check) else None
+    if built is None or built["distribution"] != distribution:
+        return None
+    library = os.path.join(check.parent.parent, str(built["library"]))
+    return library if path_for(library) == check else None
+
+
+def text_for(built: Mapping[str, object]) -> str:
+    text = Path(template.__file__).read_text(encoding="utf-8")
+    return text.replace(_BLANK, f"{_BLANK[:-2]}{built!r}")
+
+
+def write(
+    library: str, module: str, distribution: str, record: BuildRecord, *, is_editable: bool
+) -> None:
+    """Write the import check for a library. An editable one also watches the project's sources."""
     path = path_for(library)
     if path.exists() and not is_import_check(path):
         raise BuildError(f"{module} is both an extension and the package {path.parent}")
@@ -62,25 +79,53 @@ def write(library: str, module: str, distribution: str, record: BuildRecord) -> 
         "library": os.path.basename(library),
         "distribution": distribution,
     }
-    text = Path(template.__file__).read_text(encoding="utf-8")
-    path.parent.mkdir(exist_ok=True)
+    if is_editable:
+        built["project"] = os.path.relpath(os.curdir, os.path.realpath(path.parent))
     # Python reuses bytecode if the source has the same size and time to the second. A new check
     # may match in both, so the bytecode must go.
     shutil.rmtree(path.parent / "__pycache__", ignore_errors=True)
-    path.write_text(text.replace(_BLANK, f"{_BLANK[:-2]}{built!r}"), encoding="utf-8")
+    write_atomically(path, text_for(built).encode())
+    _pass_on_stub(path, is_editable=is_editable)
+
+
+def _pass_on_stub(check: Path, *, is_editable: bool) -> None:
+    """Give the check's package the extension's `.pyi`, which type checkers no longer look at."""
+    stub, inner = check.parent.with_suffix(".pyi"), check.with_suffix(".pyi")
+    if stub.is_file():
+        inner.unlink(missing_ok=True)
+        text = stub.read_bytes()
+        deeper = re.sub(rb"(?m)^(\s*from\s+)\.", rb"\1..", text)
+        if is_editable and deeper == text:
+            inner.symlink_to(Path(os.pardir, stub.name))  # so that it follows edits
+        else:
+            inner.write_bytes(_MARK + b"\n" + deeper)
+    else:
+        _remove_stub(inner)
+
+
+def _remove_stub(inner: Path) -> None:
+    if inner.is_symlink() or is_import_check(inner):
+        inner.unlink()
 
 
 def remove(library: str) -> None:
     """Remove an earlier install's check, which would vouch for a library that is replaced."""
     if is_import_check(path := path_for(library)):
         path.unlink()
+        _remove_stub(path.with_suffix(".pyi"))
         shutil.rmtree(path.parent / "__pycache__", ignore_errors=True)
         with contextlib.suppress(OSError):
             path.parent.rmdir()
 
 
-def _is_importable(library: str, module: str) -> bool:
-    """Whether the library is a Python module. One with only operators is loaded by its path."""
-    entry = f"PyInit_{module.rpartition('.')[2]}\0".encode()
-    with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return data.find(entry) >= 0
+def is_imported(library: str, module: str, python_files: Iterable[str]) -> bool:
+    """Whether the project's way to a library is `import`.
+
+    A library of operators gets its module from our link. A project that loads it by its path may
+    get that path from `find_spec`, which would give the check's.
+    """
+    entry = f"PyInit_{module.rpartition('.')[2]}"
+    found = next((s for s in read_elf(library).symbols() if s.name == entry and s.section), None)
+    if found is None or found.binding != _WEAK:
+        return found is not None
+    return not any(re.search("load_library|CDLL", read_text(Path(path))) for path in python_files)

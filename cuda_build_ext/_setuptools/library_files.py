@@ -54,10 +54,13 @@ class LibraryFiles(build_ext):
         """Copy the libraries in place, after removing what earlier builds left there."""
         for extension in self.extensions:
             built, in_place = self._locations(extension)
-            import_check.remove(in_place)
+            self._remove_import_check(in_place)
             if extension.optional and not os.path.exists(built):
                 Path(in_place).unlink(missing_ok=True)
         super().copy_extensions_to_source()
+
+    def _remove_import_check(self, library: str) -> None:
+        import_check.remove(library)
 
     def copies_of(self, extension: Extension) -> list[str]:
         """List the paths at which a finished build has put this extension."""

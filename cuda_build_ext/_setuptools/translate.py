@@ -85,6 +85,7 @@ def to_spec(extension: Extension, recorder: Recorder, context: BuildContext) -> 
         language=linking.get("target_lang"),
         uses_framework=uses_torch(extension, sources, include_dirs, context),
         optional=bool(extension.optional),
+        is_module=True,
     )
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from .._model.nvcc_args import nvcc_would_mangle
 from .._model.plan import ExtensionPlan
 from .compile import response_file
+from .link_additions import added_objects
 from .runner import CommandRunner
 from .step import Step
 
@@ -36,6 +37,7 @@ def _link(
             device_link_argv(extension.toolkit.nvcc, objects, link.device_link_flags, linked)
         )
         objects = [*objects, linked]
+    objects = [*objects, *added_objects(extension, objects, output, runner)]
     arguments = [*link.leading_flags, *objects, *link.trailing_flags, "-o", output, "-Wl,-t"]
     if _is_too_long(arguments):
         arguments = [response_file(Path(output + ".rsp"), arguments)]

@@ -8,6 +8,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
 from .._cache.temporary import make_folder
 
@@ -32,6 +33,19 @@ def temporary_folder() -> Iterator[str]:
 def live_folders() -> list[str]:
     """The temporary folders that this process has now."""
     return [folder for folder, owner in _owners.copy().items() if owner == os.getpid()]
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Write a small file that other processes may be reading. An unchanged one isn't touched."""
+    if path.is_file() and path.read_bytes() == data:
+        return
+    path.parent.mkdir(exist_ok=True)
+    staged = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        staged.write_bytes(data)
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)
 
 
 def publish(source: str, destination: str) -> None:

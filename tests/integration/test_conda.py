@@ -64,7 +64,7 @@ def test_the_project_of_init_under_condas_pytorch(pytorch, project, tmp_path):
     assert f"CUDA 12.9 in {pytorch}" in first and "-conda-linux-gnu-" in first
     for fallback in ("no fast path", "the plain way", "all of torch's", "not caching", "warning:"):
         assert fallback not in first, first
-    assert "1 passed" in activated("-m", "pytest", cwd=folder / "tests")
+    assert "3 passed" in activated("-m", "pytest", cwd=folder / "tests")
     assert "0 compiled, 1 from the cache" in install(["--no-deps", folder])
 
 

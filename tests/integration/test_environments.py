@@ -416,11 +416,11 @@ def test_the_new_project_under_each_command_of_uv(with_real_torch):
     assert 'name = "torch"' in (world.demo.root / "uv.lock").read_text()
     assert "warning: uv won't" not in world.uv("sync")
     world.uv("add", "ninja")
-    assert "1 passed" in world.uv("run", "-m", "pytest")
+    assert "3 passed" in world.uv("run", "-m", "pytest")
     world.uv("build")
     python = world.venv()
     world.uv("pip", "install", "-p", python, "pytest", *world.demo.root.glob("dist/*.whl"))
-    assert "1 passed" in world.run(python, "-m", "pytest", world.demo.root / "tests", cwd="/")
+    assert "3 passed" in world.run(python, "-m", "pytest", world.demo.root / "tests", cwd="/")
     source = (world.demo.root / "csrc/axpy.cu").read_text()
     world.demo.write("csrc/axpy.cu", source.replace("return a * x + y", "return a * x - y"))
     assert "1 failed" in world.uv("run", "-m", "pytest", ok=False)
@@ -434,7 +434,7 @@ def test_the_new_projects_sdist_installs_into_an_empty_venv_from_an_index_alone(
     world.index.add(*world.demo.root.glob("dist/*.tar.gz"))
     python = world.venv()
     world.pip(python, "install", "demo", "pytest", cwd="/")
-    assert "1 passed" in world.run(python, "-m", "pytest", world.demo.root / "tests", cwd="/")
+    assert "3 passed" in world.run(python, "-m", "pytest", world.demo.root / "tests", cwd="/")
     assert not list(python.parents[1].glob("lib/*/site-packages/*build*"))
 
 

@@ -26,13 +26,14 @@ def init(*arguments, ok=True):
 
 
 @pytest.mark.slow
-def test_the_new_project_builds_and_passes_its_test(tmp_path, shared_cache):
-    init(tmp_path / "My-Kernels")
+@pytest.mark.parametrize(("flags", "passed"), [([], 3), (["--pybind11"], 1)])
+def test_the_new_project_builds_and_passes_its_test(flags, passed, tmp_path, shared_cache):
+    init(tmp_path / "My-Kernels", *flags)
     project = Demo(tmp_path / "My-Kernels", shared_cache)
     assert f'"cuda-build-ext @ {URL}"' in (project.root / "pyproject.toml").read_text()
     site = unpacked(project.wheel(), tmp_path / "site")
     command = [sys.executable, "-m", "pytest", "-q", project.root / "tests"]
-    assert "1 passed" in run(command, cwd=site, env=clean_environment())
+    assert f"{passed} passed" in run(command, cwd=site, env=clean_environment())
 
 
 def test_nothing_is_overwritten(tmp_path):
@@ -93,8 +94,9 @@ def test_vendor_leaves_a_project_that_it_cannot_edit_alone(text, says, tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.needs("actionlint")
-def test_the_workflow_passes_actionlint(tmp_path):
-    init(tmp_path / "demo")
+@pytest.mark.parametrize("flags", [[], ["--pybind11"]])
+def test_the_workflow_passes_actionlint(flags, tmp_path):
+    init(tmp_path / "demo", *flags)
     assert run(["actionlint", tmp_path / "demo/.github/workflows/wheels.yml"]) == ""
 
 

@@ -5,6 +5,7 @@ import zipfile
 
 import fakes
 import pytest
+from index import small_torch
 from installers import Demo, unpacked
 from projects import clean_environment, kernel, run, targets_in, toolkit
 
@@ -167,3 +168,12 @@ def test_relocatable_device_code(codes, other, targets, ptx, runs, project, tmp_
     report = inspect(project.library(), ok=runs, **fakes.fake_driver(tmp_path / "driver", 90))
     (library,) = report["libraries"]
     assert (library["targets"], library["ptx"], report["runs"]) == (targets, ptx, runs)
+
+
+def test_a_stripped_library_from_a_plain_setup_py_says_what_it_was_built_for(project, tmp_path):
+    project.cuda(extra_link_args=["-s"]).build()
+    report = inspect(project.library())
+    assert f"__version__ = {report['torch']!r}" in (torch_folder() / "version.py").read_text()
+    assert (report["cuda"], report["cxx11_abi"]) == (str(toolkit().release), True)
+    older = unpacked(small_torch(tmp_path, "2.11.0"), tmp_path / "older")
+    assert "this is torch 2.11.0" in problem(inspect(project.library(), ok=False, PYTHONPATH=older))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from installers import Demo
 
 from cuda_build_ext import BuildError
-from cuda_build_ext._model.build_record import BuildRecord
+from cuda_build_ext._model.build_record import BuildRecord, read_records
 
 LOCAL = {"no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1"}
 
@@ -80,9 +80,9 @@ FORMAT_1 = """{"format": 1, "cxx11_abi": true, "sources": "ab", "stable_abi": nu
 
 def test_a_record_in_format_1_opens():
     record = BuildRecord("2.14.1+cu130", "13.0", "13.0", True, None, {"demo._C": "9.0+PTX"}, "ab")
-    assert BuildRecord.from_json(FORMAT_1) == record == BuildRecord.from_json(record.to_json())
-    with pytest.raises(BuildError, match="format 2"):
-        BuildRecord.from_json(FORMAT_1.replace('"format": 1', '"format": 2'))
+    assert read_records(FORMAT_1) == [record] == read_records(record.to_json())
+    with pytest.raises(BuildError, match="format 3"):
+        read_records(FORMAT_1.replace('"format": 1', '"format": 3'))
 
 
 @given(
@@ -93,5 +93,5 @@ def test_a_record_in_format_1_opens():
 def test_a_damaged_record_gives_a_record_or_a_clear_error(start, length, insert):
     with contextlib.suppress(BuildError):
         assert isinstance(
-            BuildRecord.from_json(FORMAT_1[:start] + insert + FORMAT_1[start + length :]).torch, str
+            read_records(FORMAT_1[:start] + insert + FORMAT_1[start + length :])[0].torch, str
         )

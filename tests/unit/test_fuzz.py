@@ -20,7 +20,7 @@ from cuda_build_ext._fastpath.dry_run import UnexpectedStepsError, parse_dry_run
 from cuda_build_ext._fastpath.folders import Folders
 from cuda_build_ext._fastpath.tree_shake import UnreadableError, tree_shake
 from cuda_build_ext._model.arch import ArchList, format_list
-from cuda_build_ext._model.build_record import BuildRecord
+from cuda_build_ext._model.build_record import BuildRecord, read_records
 from cuda_build_ext._model.errors import BuildError
 from cuda_build_ext._model.hints import diagnose
 from cuda_build_ext._model.nvcc_args import parse_nvcc_args
@@ -190,8 +190,8 @@ def test_the_source_scanner(header, for_device):
 )
 def test_build_records(text):
     with survives(BuildError):
-        record = BuildRecord.from_json(text)
-        assert BuildRecord.from_json(record.to_json()) == record
+        record = read_records(text)[0]
+        assert read_records(record.to_json()) == [record]
         mismatch(vars(record), "2.14.1", "13.0", True)
 
 
@@ -224,7 +224,7 @@ def test_long_runs_of_one_thing(unit):
     with survives(BuildError):
         ArchList.parse(text[:10_000])
     with survives(BuildError):
-        BuildRecord.from_json(text.replace("(", "["))
+        read_records(text.replace("(", "["))
     with survives():
         assert not scan_code(text.encode()).includes
         assert len(parse_depfile(f"a: {text}")) <= len(text)

@@ -14,10 +14,12 @@ from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
-from ..._model.build_record import RECORD_FILE, BuildRecord
+from ..._model.build_record import RECORD_FILE, BuildRecord, read_records
 from ..._model.errors import BuildError
+from ..._model.toolchain import Framework
 from ..._probe import elf
 from ..._probe.fatbin import device_code
+from ..._setuptools.import_check import choose
 
 MAX_LIBRARY_SIZE = 4 * 1024**3  # unpacked, in a wheel
 _MAX_TEXT_SIZE = 16 * 1024**2
@@ -37,6 +39,7 @@ class Library:
         self.undefined = file.required_names()
         self.versions_needed = file.versions_needed()
         self.images = device_code(file)
+        self.record = BuildRecord.from_comment(file.data(file.section_named(".comment")))
 
 
 @dataclass
@@ -45,7 +48,7 @@ class Artifact:
 
     name: str
     libraries: dict[str, Library] = field(default_factory=dict)  # by path
-    record: BuildRecord | None = None
+    records: list[BuildRecord] = field(default_factory=list)  # several, for a merged wheel
     metadata: str = ""  # of its distribution
     is_wheel: bool = False
     notes: list[str] = field(default_factory=list)
@@ -62,11 +65,25 @@ class Artifact:
     def add_record(self, text: str | bytes | None) -> None:
         """Parse the build record, if any. One that can't be read becomes a note."""
         try:
-            self.record = BuildRecord.from_json(text) if text else None
+            self.records = read_records(text) if text else []
         except BuildError as error:
             self.notes.append(error.summary)
-        if self.record and self.record.repairs:
-            self.notes.append(f"it was built with repairs: {', '.join(self.record.repairs)}")
+
+    def select(self, torch: Framework | None) -> tuple[BuildRecord | None, str]:
+        """Return the build that this torch would load, or why it can't. Drop the others' libraries.
+
+        Without a wheel's record, each library's own counts.
+        """
+        if not self.records:
+            own = [library.record for library in self.libraries.values() if library.record]
+            verdicts = [choose([record], torch) if torch else (record, "") for record in own]
+            return max(verdicts, key=lambda verdict: bool(verdict[1]), default=(None, ""))
+        record, why = choose(self.records, torch) if torch else (self.records[0], "")
+        others = [f".{other.variant}." for other in self.records if other is not record]
+        kept = {p: one for p, one in self.libraries.items() if not any(v in p for v in others)}
+        if others and kept:
+            self.libraries = kept
+        return record, why
 
 
 def find_artifact(name: str) -> Artifact:

@@ -35,6 +35,14 @@ def run(arguments: argparse.Namespace) -> int:
     """Inspect the artifact and print the report. Returns 1 if it can't load or run here."""
     artifact = find_artifact(arguments.artifact)
     context = current_context(quiet=True)
+    record = artifact.select(context.framework)[0]
+    if len(artifact.records) > 1:
+        variants = ", ".join(build.variant for build in artifact.records)
+        artifact.notes.append(
+            f"it holds the builds {variants}; this is {record and record.variant}"
+        )
+    if record and record.repairs:
+        artifact.notes.append(f"it was built with repairs: {', '.join(record.repairs)}")
     loading = verdict.load_problems(
         artifact, context.framework, Loader(context.environment, context.framework)
     )
@@ -44,8 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
     report = {
         "format": layout.JSON_FORMAT,
         "subject": artifact.name,
-        **(_from_record(artifact.record) if artifact.record else _from_contents(artifact)),
-        "has_record": artifact.record is not None,
+        **(_from_record(record) if record else _from_contents(artifact)),
+        "has_record": bool(artifact.records),
         "libraries": [_contents(path, library) for path, library in artifact.libraries.items()],
         "loads": not loading,
         "runs": False if loading or running else None if is_unknown else True,

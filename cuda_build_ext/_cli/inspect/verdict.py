@@ -22,7 +22,6 @@ from ..._probe.fatbin import Image, cuda_of_ptx
 from ..._probe.loader import Loader, run_paths
 from ..._probe.symbols.causes import Explainer, as_problem
 from ..._probe.symbols.scope import Binary, Scope
-from ..._setuptools.import_check import mismatch
 from .artifact import Artifact, Library
 
 _TORCH_LIBRARY = re.compile(r"lib(?:c10|torch)\w*\.so")
@@ -31,7 +30,7 @@ _TORCH_LIBRARY = re.compile(r"lib(?:c10|torch)\w*\.so")
 def load_problems(artifact: Artifact, torch: Framework | None, loader: Loader) -> list[BuildError]:
     """Return the first reason why the artifact can't be imported here, if there is one."""
     problems = list(_wheel_problems(artifact))
-    if artifact.record and torch and (why := mismatch(artifact.record, torch)):
+    if why := artifact.select(torch)[1]:
         problems.append(BuildError(why, fix=REINSTALL))
     for path, library in artifact.libraries.items():
         if not problems:  # one cause is enough, and the rest usually follow from it

@@ -84,6 +84,7 @@ def check(
         for path in _library_files(distribution):
             with contextlib.suppress(BuildError, OSError):  # a linker script, say
                 artifact.add(str(path))
+        artifact.select(context.framework)
         own = {path: one for path, one in artifact.libraries.items() if _uses_torch(one)}
         # A build follows `--arch` as far as its sources allow, and has said so where they don't.
         asked = [Gpu("the target", arch.with_ptx(False)) for arch in archs if name not in built]

@@ -1,0 +1,82 @@
+"""`cuda-build-ext build [FOLDER] [--debug] [--lineinfo] [--resources] [--ptx F] [--sass F]`"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from .._backend import pyproject
+from .._config.read import declared_extensions, variable_of
+from .._context import current_context
+from .._model.errors import BuildError, SettingError
+from . import run as under_run
+
+
+def add_to(subcommands: Any) -> None:
+    parser = subcommands.add_parser("build", help="build a project's extensions in place")
+    parser.add_argument("folder", nargs="?", type=Path, default=Path(), metavar="FOLDER")
+    for name, text in (
+        ("debug", "no optimisation, and symbols for gdb and cuda-gdb"),
+        ("lineinfo", "line numbers for ncu and compute-sanitizer"),
+        ("resources", "print each kernel's registers, spills and shared memory"),
+    ):
+        parser.add_argument(f"--{name}", action="store_true", help=text)
+    for name, what in (("ptx", "PTX"), ("sass", "machine code")):
+        parser.add_argument(
+            f"--{name}",
+            action="extend",
+            nargs="+",
+            type=os.path.abspath,
+            metavar="SOURCE",
+            help=f"write the {what} of these sources into build/device-code",
+        )
+    parser.add_argument(
+        "-C", action="append", dest="settings", metavar="NAME=VALUE", help="any other setting"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Build through our backend if the project uses that, or else through its setup.py."""
+    settings = _settings(arguments)
+    folder: Path = arguments.folder
+    if not ((folder / "setup.py").is_file() or (folder / "pyproject.toml").is_file()):
+        raise BuildError(
+            f"{folder.absolute()} has no pyproject.toml or setup.py", fix="cuda-build-ext init"
+        )
+    os.chdir(folder)
+    backend = pyproject.table("build-system").get("build-backend")
+    if backend == "cuda_build_ext.backend" or declared_extensions(os.getcwd()):
+        from .._backend.hooks import build_in_place
+
+        build_in_place(settings)
+        return 0
+    if not os.path.isfile("setup.py"):
+        raise BuildError(
+            "this project has no setup.py, and declares no extension",
+            fix="add a [[tool.cuda-build-ext.extensions]] table to pyproject.toml",
+        )
+    context = current_context(settings, quiet=True)
+    variables = under_run.variables_for(context, None)
+    # `run` turns repairs on for other people's projects, and this is the user's own.
+    settings = {"repair": str(context.settings.repair), **settings}
+    variables |= {variable_of(name): value for name, value in settings.items()}
+    return subprocess.call([sys.executable, "setup.py", "build_ext", "--inplace"], env=variables)
+
+
+def _settings(arguments: argparse.Namespace) -> dict[str, str]:
+    settings = {}
+    for text in arguments.settings or ():
+        name, sign, value = text.partition("=")
+        if not sign:
+            raise SettingError(f"-C {text} has no value", fix=f"write -C {text}=true")
+        settings[name] = value
+    given = vars(arguments)
+    settings |= {name: "true" for name in ("debug", "lineinfo", "resources") if given[name]}
+    return settings | {
+        kind: os.pathsep.join(given[kind]) for kind in ("ptx", "sass") if given[kind]
+    }

@@ -1,0 +1,26 @@
+"""`cuda-build-ext merge -o DIR WHEEL…`"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from .._console.reporter import write_message
+
+
+def add_to(subcommands: Any) -> None:
+    parser = subcommands.add_parser("merge", help="join wheels for several torch releases into one")
+    parser.add_argument("-o", "--output", required=True, type=Path, metavar="DIR")
+    parser.add_argument("wheels", nargs="+", type=Path, metavar="WHEEL")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Write the merged wheel, and print its path."""
+    from .._backend.merge import merge
+
+    path = merge(arguments.wheels, arguments.output)
+    if "-linux_" in path.name:
+        write_message("warning: PyPI refuses the tag linux\n  fix:  build with -C manylinux=true\n")
+    print(path)

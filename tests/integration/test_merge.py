@@ -1,0 +1,144 @@
+"""One wheel for several releases of torch. Small stand-ins for torch tell the builds apart."""
+
+import json
+import shutil
+import sys
+import zipfile
+
+import pytest
+from index import SOURCE, small_torch
+from installers import Demo, read, unpacked
+from packaging.requirements import Requirement
+from projects import clean_environment, run
+
+from cuda_build_ext._backend.merge import requirement
+from cuda_build_ext._model.build_record import BuildRecord
+
+TOOL = [sys.executable, "-m", "cuda_build_ext"]
+RELEASES = ("2.8.0", "2.11.0", "2.14.1")
+PYPROJECT = """\
+[project]
+name = "demo"
+version = "1.0"
+dependencies = ["torch>=2.5"]
+[tool.cuda-build-ext]
+local-version = true
+[[tool.cuda-build-ext.extensions]]
+name = "demo._C"
+sources = ["csrc/a.cpp"]
+"""
+
+
+class Builder(Demo):
+    def torch(self, version):
+        site = self.root.parent / version / "site-packages"
+        return (
+            site if site.exists() else unpacked(small_torch(site.parent / "files", version), site)
+        )
+
+    def wheel_for(self, version, folder, settings=None, **variables):
+        folder.mkdir(exist_ok=True)
+        made = self.wheel(settings, PYTHONPATH=self.torch(version), **variables)
+        return folder / shutil.copy(made, folder)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    top = tmp_path_factory.mktemp("merge")
+    demo = Builder(top / "demo", top / "cache")
+    for name, text in (
+        ("pyproject.toml", PYPROJECT),
+        ("csrc/a.cpp", SOURCE),
+        ("demo/__init__.py", ""),
+    ):
+        demo.write(name, text)
+    wheels = [demo.wheel_for(version, top / "separate") for version in RELEASES]
+    output = run([*TOOL, "merge", "-o", top / "merged", *wheels])
+    assert "PyPI refuses the tag linux" in output
+    return demo, wheels, next((top / "merged").iterdir())
+
+
+def test_each_torch_gets_its_own_library_and_another_is_told_of_them(built, tmp_path):
+    demo, _, merged = built
+    assert merged.name.startswith("demo-1.0-cp")
+    run([sys.executable, "-m", "wheel", "unpack", merged, "-d", tmp_path])  # checks RECORD
+
+    def under(version, *arguments, ok=True):
+        env = clean_environment(PYTHONPATH=f"{demo.torch(version)}:{tmp_path / 'demo-1.0'}")
+        return run([sys.executable, *arguments], ok=ok, env=env)
+
+    show = "-c", "from demo import _C; print(_C.torch)"
+    for version in RELEASES:
+        assert under(version, *show) == f"{version}\n"
+    error = under("2.12.0", *show, ok=False)
+    assert "built for torch 2.8.0, 2.11.0, 2.14.1; and this is torch 2.12.0" in error
+
+    report = json.loads(under("2.11.0", *TOOL[1:], "inspect", "--json", merged))
+    assert (report["torch"], report["loads"]) == ("2.11.0", True)
+    assert ["torch2_11" in library["path"] for library in report["libraries"]] == [True]
+    assert "this is torch 2.12.0" in under("2.12.0", *TOOL[1:], "inspect", merged, ok=False)
+
+
+def test_its_requirement_admits_only_what_it_serves(built):
+    lines = read(built[2], "METADATA").decode().splitlines()
+    listed = [Requirement(line[15:]) for line in lines if line.startswith("Requires-Dist: ")]
+    admitted = [
+        minor for minor in range(20) if all(r.specifier.contains(f"2.{minor}.1") for r in listed)
+    ]
+    assert admitted == [8, 11, 14] and len(listed) == 2
+
+
+def test_a_build_for_the_stable_abi_lifts_the_upper_bound():
+    records = [
+        BuildRecord("2.8.0", None, None, True, None),
+        BuildRecord("2.14.1", None, None, True, "2.10"),
+    ]
+    assert requirement(records) == "torch>=2.8.0.dev0,!=2.9.*"
+
+
+def test_prebuilt_takes_a_merged_wheel(built, tmp_path):
+    demo, _, merged = built
+    (merged.parent / "SHA256SUMS").write_text(run(["sha256sum", merged.name], cwd=merged.parent))
+    settings = {"prebuilt": str(merged.parent), "local-version": "false"}
+    taken = demo.wheel_for("2.11.0", tmp_path, settings, CXX="/nowhere")
+    assert taken.read_bytes() == merged.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("demo/__init__.py", "# edited", "demo/__init__.py differs"),
+        ("demo/more.py", "", "only one has demo/more.py"),
+        ("csrc/a.cpp", SOURCE + "\n", "different native sources"),
+        ("pyproject.toml", PYPROJECT.replace("1.0", "1.1"), "their versions are 1.0 and 1.1"),
+        ("pyproject.toml", PYPROJECT + "limited-api = '3.10'", "tags are"),
+        (
+            "pyproject.toml",
+            PYPROJECT.replace("local-version = true", "import-check = false"),
+            "no import check",
+        ),
+    ],
+    ids=["python", "file", "source", "version", "tag", "unchecked"],
+)
+def test_wheels_that_disagree_are_refused(name, text, message, built, tmp_path):
+    demo, wheels, _ = built
+    other = Builder(demo.copy_to(tmp_path / "demo").root, demo.cache)
+    other.write(name, text)
+    merge = [*TOOL, "merge", "-o", tmp_path / "out", wheels[0], other.wheel_for("2.11.0", tmp_path)]
+    assert message in run(merge, ok=False)
+    assert not (tmp_path / "out").exists()
+
+
+def test_other_bad_input(built, tmp_path):
+    _, wheels, merged = built
+    (damaged := tmp_path / wheels[0].name).write_bytes(wheels[0].read_bytes()[:-30])
+    zipfile.ZipFile(empty := tmp_path / wheels[1].name, "w").close()
+    for given, message in (
+        (wheels[2], "the same torch and CUDA"),
+        (merged, "it is a merged wheel"),
+        (damaged, "can't be read as a wheel"),
+        (tmp_path / "gone", "can't be read as a wheel"),
+        (empty, "no build record"),
+    ):
+        output = run([*TOOL, "merge", "-o", tmp_path, wheels[2], given], ok=False)
+        assert message in output and "Traceback" not in output
