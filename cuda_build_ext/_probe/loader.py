@@ -7,6 +7,7 @@ import glob
 import os
 import re
 import sys
+import sysconfig
 from collections.abc import Sequence
 
 from .._config.environment import Environment
@@ -50,7 +51,10 @@ class Loader:
         listed = (self.environment.get("LD_LIBRARY_PATH") or "").split(os.pathsep)
         own = os.path.join(sys.base_prefix, "lib")
         found = _first_file(name, (*self.framework_dirs, *folders, *listed, own))
-        return found or self._registered.get(name)
+        # The loader also has folders of its own, for what ldconfig was never told of.
+        multiarch = sysconfig.get_config_var("MULTIARCH") or ""
+        defaults = [f"{top}/{sub}" for top in ("", "/usr") for sub in (f"lib/{multiarch}", "lib64")]
+        return found or self._registered.get(name) or _first_file(name, defaults)
 
     def find_in_framework(self, name: str) -> str | None:
         return _first_file(name, self.framework_dirs)

@@ -49,8 +49,11 @@ def explain_header(error: BuildError, plan: BuildPlan) -> None:
     searched = (f for command in commands for f in values_with(Trait.SEARCH_PATH, command.options))
     folders = dict.fromkeys([os.path.dirname(includer), *searched])
     paths = (os.path.join(plan.root, folder, header) for folder in folders)
-    if diagnosis := _torch_without_headers(header, plan) or empty_submodule(paths):
-        set_cause(error, diagnosis)
+    set_cause(error, _torch_without_headers(header, plan) or empty_submodule(paths))
+    is_projects = any(f'"{header}"' in line for line in error.details)
+    if is_projects and not error.fix and os.path.isfile(os.path.join(plan.root, "PKG-INFO")):
+        cause = f"this is an sdist, and its maintainer has probably left {header} out of it"
+        set_cause(error, Diagnosis(cause, "install it from the project's git URL"))
 
 
 def _torch_without_headers(header: str, plan: BuildPlan) -> Diagnosis | None:

@@ -130,6 +130,18 @@ def test_what_no_repair_can_mend_gets_its_edit(source, advice, project):
     assert advice in project.cuda(source).build(ok=False, **ON)
 
 
+def test_a_header_that_an_sdist_lacks(project):
+    assert (
+        "sdist"
+        not in project.cpp('#include "own.h"')
+        .build(ok=False)
+        .partition("error: comp")[2]
+        .partition("log:")[0]
+    )
+    project.write("PKG-INFO", "Metadata-Version: 2.1\nName: demo\nVersion: 1\n")
+    assert "left own.h out of it" in project.build(ok=False)
+
+
 @pytest.mark.parametrize(
     ("error", "expected"),
     [
