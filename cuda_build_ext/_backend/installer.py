@@ -58,6 +58,7 @@ class Installer:
     operands: tuple[str, ...] = ()
     folder: str = os.curdir
     environment: Environment = field(default_factory=lambda: Environment({}))
+    is_parent: bool = False  # of this process
 
     def __str__(self) -> str:
         return f"{self.name} {self.command}"
@@ -114,7 +115,7 @@ class Installer:
         text, stream = f"cuda-build-ext: {message}\n", f"/proc/{os.getppid()}/fd/2"
         with contextlib.suppress(OSError):
             # In a regular file, the installer would write over this text.
-            if self.name and not os.path.isfile(stream):
+            if self.is_parent and not os.path.isfile(stream):
                 descriptor = os.open(stream, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
                 with open(descriptor, "w", encoding="utf-8", errors="replace") as file:
                     file.write(text)
@@ -169,13 +170,13 @@ def running_installer() -> Installer:
         return Installer()
     if program:
         installer = parse_installer("uv", program, argv[1:], environment, ["run"])
-        return replace(installer, folder=folder)
+        return replace(installer, folder=folder, is_parent=True)
     scripts = (i for i, argument in enumerate(argv[:4]) if _is_pip(argument))
     if (last := next(scripts, None)) is None:
         python = [os.path.join(folder, a) if os.sep in a else a for a in argv[:1]]
         return Installer("", tuple(python), folder=folder, environment=environment)
     installer = parse_installer("pip", tuple(argv[: last + 1]), argv[last + 1 :], environment)
-    return replace(installer, folder=folder)
+    return replace(installer, folder=folder, is_parent=True)
 
 
 def parse_installer(

@@ -106,11 +106,13 @@ def _hash(distribution: Any, context: BuildContext) -> WheelInputs:
 
 def _metadata_for_any_torch(distribution: Any) -> dict[str, object]:
     """Leave out the pin and the label, so that wheels for several releases of torch agree."""
-    metadata, required = distribution.metadata, distribution.install_requires or ()
+    metadata, required = distribution.metadata, list(distribution.install_requires or ())
+    if required and re.fullmatch(TORCH_PIN, required[-1]):
+        required.pop()
     return dict(vars(metadata)) | {
         "metadata_version": None,
         "version": re.sub(r"[+.](?:cu\d+|rocm|cpu)torch[\d.]+$", "", metadata.get_version()),
-        "install_requires": [text for text in required if not re.fullmatch(TORCH_PIN, text)],
+        "install_requires": required,
     }
 
 

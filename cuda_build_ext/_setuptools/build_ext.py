@@ -31,7 +31,8 @@ from .library_files import LibraryFiles
 from .sdist_files import project_files
 from .translate import Recorder, to_spec
 
-_SETTING_KEYS = {name.replace("-", "_") for name in key_names(Settings)}
+# As an option of the command, `debug` is setuptools' own, which only adds -g.
+_SETTING_KEYS = {name.replace("-", "_") for name in key_names(Settings)} - {"debug"}
 
 
 class ExtensionError(setuptools_errors.CompileError, BuildError):

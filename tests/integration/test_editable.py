@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from installers import Demo, Venv, source_copy
-from projects import clean_environment, cuobjdump, kernel, run, targets_in
+from projects import clean_environment, cuobjdump, kernel, run, section, targets_in
 
 BUILD = [sys.executable, "-m", "cuda_build_ext", "build"]
 SHOW = "from demo import _C; print('value', _C.value)"
@@ -127,6 +127,17 @@ def test_debugging_settings_reach_the_kernels(setting, sign, project):
         assert "nvcc warning" not in output
         cubins[value] = cuobjdump("--dump-elf", project.library())
     assert sign in cubins["true"] and sign not in cubins["false"]
+
+
+@slow
+def test_compress_makes_the_device_code_smaller_and_keeps_it(project):
+    project.cuda(REPORTED)
+    sizes, code = [], []
+    for value in ("false", "true"):
+        project.build(CUDA_BUILD_EXT_COMPRESS=value)
+        sizes.append(len(section(project.library(), ".nv_fatbin")))
+        code.append(re.findall(r"0x[0-9a-f]{8} .*", cuobjdump("--dump-elf", project.library())))
+    assert sizes[1] < sizes[0] and code[0] and code[0] == code[1]
 
 
 @pytest.mark.parametrize(

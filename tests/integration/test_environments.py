@@ -11,8 +11,16 @@ from pathlib import Path
 
 import pytest
 import uv
-from index import SOURCE, Index, build_requirements, linked_wheels, small_torch, write_wheel
-from installers import Demo, conda_create, hide_system_toolkits, kept_folder, read
+from index import (
+    SOURCE,
+    Index,
+    build_requirements,
+    compiler_wheels,
+    linked_wheels,
+    small_torch,
+    write_wheel,
+)
+from installers import Demo, conda_create, hide_system_toolkits, read
 from projects import run
 
 UV = uv.find_uv_bin()
@@ -357,11 +365,7 @@ def test_an_sdist_from_an_index_keeps_its_version_with_a_labelled_prebuilt_wheel
 @slow
 @pytest.mark.parametrize("how", ["pip with torch", "pip", "uv sync"])
 def test_a_fetched_nvcc_is_fetched_once(how, world, tmp_path, tmp_path_factory):
-    def download(folder):
-        wheels = "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]==13.0.*"
-        run([sys.executable, "-m", "pip", "download", "--dest", folder, wheels])
-
-    wheels = list(kept_folder("compiler-wheels", tmp_path_factory, download).iterdir())
+    wheels = compiler_wheels(tmp_path_factory)
     world.declare(more="[tool.cuda-build-ext]\ncompile-commands = true")
     world.demo.write("csrc/kernel.cu", "__global__ void kernel() {}")
     world.variables = hide_system_toolkits(tmp_path / "hidden")

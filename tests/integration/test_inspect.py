@@ -171,7 +171,8 @@ def test_relocatable_device_code(codes, other, targets, ptx, runs, project, tmp_
 
 
 def test_a_stripped_library_from_a_plain_setup_py_says_what_it_was_built_for(project, tmp_path):
-    project.cuda(extra_link_args=["-s"]).build()
+    project.write("forced.h", "#include <c10/macros/Macros.h>")  # CFLAGS reach the link too
+    project.cuda(extra_link_args=["-s"]).build(CFLAGS="-include forced.h -Werror -pedantic")
     report = inspect(project.library())
     assert f"__version__ = {report['torch']!r}" in (torch_folder() / "version.py").read_text()
     assert (report["cuda"], report["cxx11_abi"]) == (str(toolkit().release), True)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 import uv
-from index import Index, write_wheel
-from installers import SITE, kept_folder
+from index import Index, compiler_wheels, write_wheel
+from installers import SITE, hide_system_toolkits, kept_folder
 from projects import REPOSITORY, Project, call, run, targets_in
 
 TORCH = importlib.metadata.version("torch")
@@ -168,6 +168,22 @@ def test_a_project_that_ends_with_no_extension_gets_a_warning(user):
     output = user.tool("install", "./project", FORCE_CUDA="0")
     assert "wants-gpu is being built with no extension" in output
     assert "wants-gpu 1.0 has no compiled extension" in output
+
+
+@slow
+def test_nvcc_is_fetched_where_there_is_none(user, tmp_path, tmp_path_factory):
+    (user.site / "nvidia").unlink()
+    for path in (*SITE.glob("nvidia/*/lib"), *SITE.glob("nvidia/*/include")):
+        (user.site / path.relative_to(SITE)).parent.mkdir(parents=True, exist_ok=True)
+        (user.site / path.relative_to(SITE)).symlink_to(path)
+    user.index.add(*compiler_wheels(tmp_path_factory))
+    hidden = hide_system_toolkits(tmp_path / "hidden")
+    hidden["PATH"] = f"{hidden['PATH']}:{Path(uv.find_uv_bin()).parent}"
+    before = user.packages()
+    output = user.tool("install", "--arch", "8.0", "--no-deps", "./project", **hidden)
+    assert "fetching cuda-toolkit" in output and "fetched-v1" in output
+    assert user.built() == (80, {"sm_80"})
+    assert user.packages() - before == {"wants_gpu-1.0.dist-info"}
 
 
 @slow

@@ -7,9 +7,9 @@ import zipfile
 
 import pytest
 from index import SOURCE, small_torch
-from installers import Demo, read, unpacked
+from installers import Demo, kept_folder, read, unpacked
 from packaging.requirements import Requirement
-from projects import clean_environment, run
+from projects import REPOSITORY, clean_environment, run
 
 from cuda_build_ext._backend.merge import requirement
 from cuda_build_ext._model.build_record import BuildRecord
@@ -142,3 +142,30 @@ def test_other_bad_input(built, tmp_path):
     ):
         output = run([*TOOL, "merge", "-o", tmp_path, wheels[2], given], ok=False)
         assert message in output and "Traceback" not in output
+
+
+@pytest.mark.matrix
+def test_the_samples_merged_for_three_releases_of_the_real_torch(tmp_path, tmp_path_factory):
+    def python_with(version):
+        def fill(folder):
+            run([sys.executable, "-m", "venv", folder])
+            needed = f"torch=={version}", "numpy", "pytest"
+            run([folder / "bin/python", "-m", "pip", "install", "--no-compile", *needed])
+
+        return kept_folder(f"venv-torch-{version}", tmp_path_factory, fill) / "bin/python"
+
+    *served, other = map(python_with, ("2.11.0", "2.12.0", "2.14.1", "2.13.0"))
+    env = clean_environment(TORCH_CUDA_ARCH_LIST="9.0", CUDA_BUILD_EXT_CACHE_DIR=tmp_path / "cache")
+    for python in served:
+        settings = "-C", "manylinux=true", "-C", "local-version=true"
+        build = "-m", "pip", "wheel", "--no-deps", "-w", tmp_path / "separate", *settings
+        run([python, *build, REPOSITORY / "sample_ext"], env=env)
+    run([*TOOL, "merge", "-o", tmp_path / "dist", *tmp_path.glob("separate/*")])
+    (merged,) = tmp_path.glob("dist/*")
+    run([sys.executable, "-m", "twine", "check", "--strict", merged])
+    env = clean_environment(PYTHONPATH=unpacked(merged, tmp_path / "site"))
+    tests = shutil.copytree(REPOSITORY / "sample_ext/tests", tmp_path / "tests")
+    for python in served:
+        assert " passed" in run([python, "-m", "pytest", tests], cwd=tmp_path, env=env)
+    error = run([other, "-c", "import sample_ext.rotary_emb"], ok=False, cwd=tmp_path, env=env)
+    assert "ImportError" in error and "and this is torch 2.13.0" in error

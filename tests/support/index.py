@@ -117,3 +117,11 @@ def build_requirements(tmp_path_factory):
 
     name = "wheels-{}.{}".format(*sys.version_info)
     return [*source.glob("dist/*.whl"), *kept_folder(name, tmp_path_factory, download).iterdir()]
+
+
+def compiler_wheels(tmp_path_factory):
+    def download(folder):
+        wheels = "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]==13.0.*"
+        run([sys.executable, "-m", "pip", "download", "--dest", folder, wheels])
+
+    return list(kept_folder("compiler-wheels", tmp_path_factory, download).iterdir())
