@@ -90,7 +90,8 @@ def test_an_editable_install_recompiles_only_what_changed_and_a_failure_changes_
     for arguments in (["."], ["-e", "."]):
         assert 'identifier "broken" is undefined' in pip(venv, demo, *arguments, ok=False)
         assert demo.tree() == before
-    assert venv.value() == 2
+    output = venv.run("-c", "from demo import _C; print(_C.value)")
+    assert "value.h has changed" in output and output.endswith("\n2\n")
 
 
 @pytest.mark.slow
