@@ -47,8 +47,11 @@ def test_a_template_kernel_from_another_file_and_the_fix_that_is_offered(project
     )
     project.write("b.cu", f"{declared} {{ *out = 1; }}\ntemplate __global__ void kernel(int*);\n")
     project.setup("CUDAExtension('ext', ['a.cu', 'b.cu'])")
-    name, value = re.search(r"fix:  export (\w+)=(\S+)", project.build(ok=False)).groups()
-    project.build(**{name: value})
+    flag, name = re.search(
+        r"fix:  add (\S+) to nvcc.*, or (\w+)=1", project.build(ok=False)
+    ).groups()
+    project.build(NVCC_APPEND_FLAGS=flag)
+    project.build(**{name: 1})
     assert project.value() == 3
 
 
