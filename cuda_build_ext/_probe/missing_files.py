@@ -28,7 +28,10 @@ def empty_submodule(paths: Iterable[str]) -> Diagnosis | None:
                 if path.is_relative_to(top / name) and _is_empty(top / name):
                     cause = f"the git submodule {name} is empty"
                     if not (top / ".git").exists():
-                        fix = "git clone --recursive the project, as this copy lacks submodules"
+                        fix = (
+                            "git clone --recursive the project; or in a clone of it, "
+                            "git submodule update --init --recursive"
+                        )
                         return Diagnosis(cause, fix)
                     git = f"git -C {shlex.quote(str(top))}"
                     return Diagnosis(cause, f"{git} submodule update --init --recursive")
