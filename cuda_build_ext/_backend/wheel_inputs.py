@@ -98,7 +98,7 @@ def _hash(distribution: Any, context: BuildContext) -> WheelInputs:
         variables,
         context.framework and context.framework.nvcc_flags,
         [settings.import_check, settings.force_archs, declared.archs, declared.min_cuda],
-        [settings.debug, settings.lineinfo],
+        [settings.debug, settings.lineinfo, settings.compress],
     ]
     files = {path: file_digest(path) for path in map(os.path.relpath, paths)}
     return WheelInputs(files, digest_of(_portable(options)))

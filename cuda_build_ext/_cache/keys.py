@@ -40,7 +40,9 @@ TOOL_VARIABLES = "CUDA_HOME CUDA_PATH CUDACXX CC CXX NVCC_CCBIN LIBRARY_PATH".sp
 _FLAG_VARIABLES = """
     CFLAGS CXXFLAGS LDFLAGS NVCC_PREPEND_FLAGS NVCC_APPEND_FLAGS CUDNN_HOME CUDNN_PATH CUDA_INC_PATH
 """.split()
-_SETTINGS_IN_KEY = "fast fast_unchecked verify strict min_cuda force_archs debug lineinfo".split()
+_SETTINGS_IN_KEY = """
+    fast fast_unchecked verify strict min_cuda force_archs debug lineinfo compress
+""".split()
 
 
 class Key(NamedTuple):

@@ -356,3 +356,11 @@ def test_the_tensorflow_example(tmp_path):
     code = code.replace("add_one.cu", "add_one.cu.cc")
     assert load().endswith("[6.0, 7.0] ['CPU', 'GPU']\n")
     assert targets_in(*project.cache.glob("v1/libraries/*/*.so")) == {"sm_80"}
+
+
+def test_a_setting_that_changes_the_binary_is_not_answered_by_a_warm_load(script):
+    script.write("a.cu", module(1, "__global__ void k(int* out) { *out = 1; }"))
+    code = "print(load('m', 'a.cu').__file__)"
+    settings = ({}, {"CUDA_BUILD_EXT_COMPRESS": 1}, {"CUDA_BUILD_EXT_LINEINFO": 1})
+    libraries = [script.run(code, **variables).splitlines()[-1] for variables in settings]
+    assert len(set(libraries)) == len(settings)
