@@ -5,11 +5,11 @@ from __future__ import annotations
 import hashlib
 import io
 import shutil
-import subprocess
-import sys
 import tarfile
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from downloads import sdist
 
 SAMPLES = Path(__file__).resolve().parents[1] / "sample_ext" / "csrc"
 _TORCH_FREE = """\
@@ -29,11 +29,7 @@ class Sdist:
     sha256: str
 
     def read(self, downloads: Path) -> bytes:
-        path = downloads / f"{self.project}-{self.version}.tar.gz"
-        if not path.exists():
-            pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-build-isolation"]
-            wanted = ["--no-binary", self.project, f"{self.project}=={self.version}"]
-            subprocess.run([*pip, *wanted, "--dest", downloads], check=True, stdout=sys.stderr)
+        path = sdist(self.project, self.version, downloads)
         data = path.read_bytes()
         if hashlib.sha256(data).hexdigest() != self.sha256:
             raise SystemExit(f"{path} is not the expected file")

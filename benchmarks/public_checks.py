@@ -6,9 +6,10 @@ Each runs the project's own tests, or compares its CUDA results with its own CPU
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import pytest
 import torch
 
 
@@ -21,6 +22,12 @@ def same_on_both(function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -
         output.square().sum().backward()
         results.append([output.detach().cpu(), moved[0].grad.cpu()])
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+def own_tests(*arguments: str, plugins: Sequence[object] = ()) -> None:
+    options = ["-q", "--import-mode=importlib", "-p", "no:cacheprovider"]
+    if pytest.main([*options, *arguments], list(plugins)) != 0:
+        raise SystemExit(1)
 
 
 def torchsort(source: Path) -> None:
@@ -41,15 +48,11 @@ def torch_spline_conv(source: Path) -> None:
 
 
 def causal_conv1d(source: Path) -> None:
-    import pytest
-
     class Sample:
         def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
             items[:] = [each for each in items if "race" not in each.name][::97]  # of thousands
 
-    arguments = ["-q", "--import-mode=importlib", "-p", "no:cacheprovider", str(source / "tests")]
-    if pytest.main(arguments, [Sample()]) != 0:
-        raise SystemExit(1)
+    own_tests(str(source / "tests"), plugins=[Sample()])
 
 
 def pytorch_fast_transformers(source: Path) -> None:
@@ -64,6 +67,72 @@ def chamferdist(source: Path) -> None:
     same_on_both(ChamferDistance(), torch.rand(2, 100, 3), torch.rand(2, 77, 3))
 
 
+def spatial_correlation_sampler(source: Path) -> None:
+    from spatial_correlation_sampler import spatial_correlation_sample
+
+    same_on_both(
+        lambda a, b: spatial_correlation_sample(a, b, 3, 5, 1, 1), *torch.rand(2, 2, 4, 12, 11)
+    )
+
+
+def torch_scatter(source: Path) -> None:
+    from torch_scatter import scatter
+
+    for how in ("mul", "max", "min"):
+        values, index = torch.rand(50, 3) + 0.5, torch.randint(7, (50,))
+        same_on_both(lambda x, i, how=how: scatter(x, i, 0, reduce=how), values, index)
+
+
+def torch_points_kernels(source: Path) -> None:
+    from torch_points_kernels import three_interpolate, three_nn
+
+    points, known = torch.rand(2, 2, 40, 3, device="cuda")
+    distances, nearest = three_nn(points, known)
+    expected = torch.cdist(points, known).topk(3, largest=False)
+    torch.testing.assert_close((distances, nearest.long()), tuple(expected), rtol=0, atol=1e-3)
+    features, weights = torch.rand(2, 5, 40, device="cuda"), torch.rand(2, 40, 3, device="cuda")
+    picked = torch.stack([one[:, at] for one, at in zip(features, expected.indices, strict=True)])
+    torch.testing.assert_close(
+        three_interpolate(features, nearest, weights), (picked * weights[:, None]).sum(-1)
+    )
+
+
+def neural_renderer_pytorch(source: Path) -> None:
+    from neural_renderer import rasterize_depth
+
+    # Half of the image, at a depth of 2. It is given twice, as one side of a face is hidden.
+    corners = torch.tensor([[-1.0, -1, 2], [1.001, -1, 2], [-1, 1.001, 2]], device="cuda")
+    depth = rasterize_depth(torch.stack([corners, corners.flip(0)])[None], 64, False, far=9)
+    expected = torch.where(torch.ones(64, 64).tril().bool(), 2.0, 9.0)
+    torch.testing.assert_close(depth[0].cpu(), expected)
+
+
+def mmcv(source: Path) -> None:
+    from mmcv.ops import deform_conv2d, roi_align
+
+    boxes = torch.tensor([[0, 1.0, 1, 6, 7], [1, 0, 2, 5, 5]])
+    same_on_both(lambda x, boxes: roi_align(x, boxes, (3, 3)), torch.rand(2, 4, 9, 9), boxes)
+    same_on_both(
+        deform_conv2d, torch.rand(2, 4, 9, 9), torch.rand(2, 18, 7, 7), torch.rand(5, 4, 3, 3)
+    )
+
+
+def nerfacc(source: Path) -> None:
+    own_tests(*(str(source / "tests" / f"test_{part}.py") for part in ("scan", "pack", "grid")))
+
+
+def torch_edit_distance(source: Path) -> None:
+    own_tests("--pyargs", "torch_edit_distance.test")
+
+
+def warp_rna(source: Path) -> None:
+    own_tests("--pyargs", "warp_rna.test")
+
+
+def warp_rnnt(source: Path) -> None:
+    own_tests("--pyargs", "warp_rnnt.test")
+
+
 CHECKS = {
     each.__name__.replace("_", "-"): each
     for each in (
@@ -72,6 +141,15 @@ CHECKS = {
         causal_conv1d,
         pytorch_fast_transformers,
         chamferdist,
+        spatial_correlation_sampler,
+        torch_scatter,
+        torch_points_kernels,
+        neural_renderer_pytorch,
+        mmcv,
+        nerfacc,
+        torch_edit_distance,
+        warp_rna,
+        warp_rnnt,
     )
 }
 

@@ -1,4 +1,4 @@
-"""Build other people's projects, unedited, with torch's builder and under `cuda-build-ext run`.
+"""Build other people's projects, unedited, with torch's builder and with `cuda-build-ext install`.
 
 docs/run.md has the results. This downloads them from PyPI and runs their setup.py files.
 """
@@ -18,8 +18,11 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import downloads
 from build_time import environment
 from public_checks import CHECKS
+
+import cuda_build_ext
 
 TOOL = [sys.executable, "-m", "cuda_build_ext"]
 PIP = [sys.executable, "-m", "pip"]
@@ -28,44 +31,41 @@ WAYS = ("torch", "helped", "ours")  # "helped" is torch's builder with two varia
 
 @dataclass(frozen=True)
 class Project:
-    version: str
     module: str  # importing it loads the CUDA code
     variables: dict[str, str] = field(default_factory=dict)
     is_jit: bool = False
 
-    @property
-    def pip_options(self) -> list[str]:
-        return ["--no-deps", "--no-cache-dir", *["--no-build-isolation"] * (not self.is_jit)]
-
 
 PROJECTS = {
-    "torchsort": Project("0.1.10", "torchsort.isotonic_cuda"),
-    "torch-spline-conv": Project("1.2.2", "torch_spline_conv"),
-    "causal-conv1d": Project("1.7.0", "causal_conv1d_cuda", {"CAUSAL_CONV1D_FORCE_BUILD": "TRUE"}),
-    "pytorch-fast-transformers": Project(
-        "0.4.0", "fast_transformers.causal_product.causal_product_cuda"
+    "torchsort==0.1.10": Project("torchsort.isotonic_cuda"),
+    "torch-spline-conv==1.2.2": Project("torch_spline_conv"),
+    "causal-conv1d==1.7.0": Project("causal_conv1d_cuda", {"CAUSAL_CONV1D_FORCE_BUILD": "TRUE"}),
+    "pytorch-fast-transformers==0.4.0": Project(
+        "fast_transformers.causal_product.causal_product_cuda"
     ),
-    "chamferdist": Project("1.0.3", "chamferdist._C"),
-    "rotary-emb": Project("0.5.2", "rotary_emb"),
-    "spatial-correlation-sampler": Project("0.5.0", "spatial_correlation_sampler_backend"),
-    "accelerated-scan": Project("0.3.1", "accelerated_scan.warp", is_jit=True),
-    "torch-linear-assignment": Project(
-        "0.1.0rc0", "torch_linear_assignment._backend", {"TLA_BUILD_LEGACY_CUDA": "1"}
+    "chamferdist==1.0.3": Project("chamferdist._C"),
+    "rotary-emb==0.5.2": Project("rotary_emb"),
+    "spatial-correlation-sampler==0.5.0": Project("spatial_correlation_sampler_backend"),
+    "accelerated-scan==0.3.1": Project("accelerated_scan.warp", is_jit=True),
+    "torch-linear-assignment==0.1.0rc0": Project(
+        "torch_linear_assignment._backend", {"TLA_BUILD_LEGACY_CUDA": "1"}
     ),
+    "torch-scatter==2.1.2": Project("torch_scatter"),
+    "torch-cluster==1.6.3": Project("torch_cluster"),
+    "inplace-abn==1.1.0": Project("inplace_abn._backend"),
+    "dcnv4==1.0.0.post2": Project("DCNv4.ext"),
+    "warp-rnnt==0.7.0": Project("warp_rnnt._C"),
+    "gsplat==1.5.3": Project("gsplat.csrc"),
+    "mmcv==2.2.0": Project("mmcv._ext"),
+    # These need a repair.
+    "neural-renderer-pytorch==1.1.3": Project("neural_renderer.cuda.rasterize"),
+    "nerfacc==0.5.3": Project("nerfacc.csrc"),
+    "torch-points-kernels==0.7.0": Project("torch_points_kernels.points_cuda"),
+    "spatial-correlation-sampler==0.1.0": Project("spatial_correlation_sampler_backend"),
+    "torch-edit-distance==0.3.0": Project("torch_edit_distance_cuda"),
+    "warp-rna==0.3.0": Project("warp_rna._C"),
+    "warp-rnnt==0.5.0": Project("warp_rnnt._C"),
 }
-
-
-def download(name: str, folder: Path) -> Path:
-    project = PROJECTS[name]
-    pattern = f"{name.replace('-', '[-_]')}-{project.version}.tar.gz"
-    if not list(folder.glob(pattern)):  # pip runs setup.py even for this
-        wanted = ["--no-binary", name, f"{name}=={project.version}", "--dest", str(folder)]
-        subprocess.run(
-            [*TOOL, "run", "--", *PIP, "download", *project.pip_options, *wanted],
-            check=True,
-            stdout=sys.stderr,
-        )
-    return next(folder.glob(pattern)).resolve()
 
 
 def run(argv: list[str], variables: dict[str, str], limit: float, log: Path) -> bool:
@@ -82,7 +82,7 @@ def run(argv: list[str], variables: dict[str, str], limit: float, log: Path) -> 
 
 
 def attempt(name: str, way: str, options: argparse.Namespace) -> dict[str, object]:
-    project, sdist = PROJECTS[name], download(name, options.downloads)
+    project, sdist = PROJECTS[name], downloads.sdist(*name.split("=="), options.downloads)
     with tempfile.TemporaryDirectory() as temporary:
         top, log = Path(temporary), Path(temporary, "log")
         variables = {**os.environ, "CUDA_BUILD_EXT_CACHE_DIR": str(top / "cache")}
@@ -95,15 +95,11 @@ def attempt(name: str, way: str, options: argparse.Namespace) -> dict[str, objec
         variables.update(project.variables, PYTHONPATH=os.pathsep.join(paths))
         variables["TORCH_EXTENSIONS_DIR"] = str(top / "jit")
         under = [*TOOL, "run", "--arch", options.arch, "--"] if way == "ours" else []
-        install = [
-            *under,
-            *PIP,
-            "install",
-            *project.pip_options,
-            "--target",
-            str(top / "site"),
-            str(sdist),
-        ]
+        if way == "ours":
+            install = [*TOOL, "install", "--arch", options.arch]
+        else:
+            install = [*PIP, "install", "--no-cache-dir", "--no-build-isolation"]
+        install += ["--verbose", "--no-deps", "--target", str(top / "site"), str(sdist)]
         load = [*under, sys.executable, "-c", f"import torch, {project.module}"]
         started = time.monotonic()
         try:
@@ -147,10 +143,9 @@ def targets_in(folder: Path) -> list[str]:
     return list(dict.fromkeys(target for targets in found for target in targets))
 
 
-def check_on_gpu(name: str, sdist: Path, variables: dict[str, str], log: Path) -> str:
-    import torch
-
-    if name not in CHECKS or not torch.cuda.is_available():
+def check_on_gpu(project: str, sdist: Path, variables: dict[str, str], log: Path) -> str:
+    name = project.partition("==")[0]
+    if name not in CHECKS or not cuda_build_ext.get_cuda_info()["cuda_available"]:
         return ""
     with tarfile.open(sdist) as archive:
         for member in archive:
@@ -175,13 +170,13 @@ def main() -> None:
     parser.add_argument("--downloads", type=Path, default=Path("build/downloads"))
     parser.add_argument("--logs", type=Path, help="keep each build's output in this folder")
     options = parser.parse_args()
-    print("| Project | torch's builder | With two variables set | Under `run` |\n|---|---|---|---|")
+    print("| Project | torch's builder | With two variables set | `install` |\n|---|---|---|---|")
     for name in options.projects:
         rows = {way: attempt(name, way, options) for way in options.builders}
         cells = (
             "{result} ({seconds:.0f} s)".format(**rows[way]) if way in rows else "" for way in WAYS
         )
-        print(f"| {name} {PROJECTS[name].version} | {' | '.join(cells)} |", flush=True)
+        print(f"| {name.replace('==', ' ')} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

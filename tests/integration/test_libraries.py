@@ -165,9 +165,7 @@ def test_cutlass_the_driver_cudnn_and_nccl_with_only_nvidias_wheels(kernels, tmp
 def test_cutlass_the_driver_cudnn_and_nccl_run(kernels, tmp_path):
     venv = Venv(tmp_path / "venv")
     variables = clean_environment(
-        CUDA_VISIBLE_DEVICES=VISIBLE,
-        CUDA_BUILD_EXT_CACHE_DIR=kernels.cache,
-        **hide_system_toolkits(tmp_path / "tools"),
+        CUDA_VISIBLE_DEVICES=VISIBLE, CUDA_BUILD_EXT_CACHE_DIR=kernels.cache
     )
     venv.run("-m", "pip", "install", "--no-deps", kernels.root, env=variables)
     for name, result in {"gemm": 384.0, "driver": 42.0, "libraries": 0.25}.items():

@@ -1,0 +1,26 @@
+"""Fetch an sdist from PyPI without running its setup.py, as `pip download` would."""
+
+from __future__ import annotations
+
+import re
+import urllib.parse
+import urllib.request
+from pathlib import Path
+
+
+def sdist(project: str, version: str, folder: Path) -> Path:
+    """The sdist in that folder. It is downloaded unless it is there."""
+    name = re.compile(rf"{project.replace('-', '[-_]')}-{re.escape(version)}\.tar\.gz", re.I)
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in folder.iterdir():
+        if name.fullmatch(path.name):
+            return path.resolve()
+    index = f"https://pypi.org/simple/{project}/"
+    with urllib.request.urlopen(index) as page:
+        links = re.findall(r'href="([^"]+)"', page.read().decode())
+    for link in links:
+        if found := name.search(link):
+            with urllib.request.urlopen(urllib.parse.urljoin(index, link)) as download:
+                (folder / found[0]).write_bytes(download.read())
+            return (folder / found[0]).resolve()
+    raise SystemExit(f"PyPI has no sdist of {project} {version}")
