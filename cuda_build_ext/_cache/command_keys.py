@@ -19,9 +19,11 @@ from .._probe.resources import cpu_identity
 from . import keys
 from .keys import Key
 from .manifest import Files, UncacheableError
+from .store import digest_of
 
 _TOOLKIT_PLACEHOLDER = "\0toolkit/"
 _ISOLATED_PLACEHOLDER = "\0isolated/"
+_NAMES_IT = re.compile(r"-DTORCH_EXTENSION_NAME=\w+")
 _BEFORE_PATH = re.compile(r"^(?:-l:?|:|-[ILTRYB]|-isystem|-iquote|-idirafter)")
 
 
@@ -55,6 +57,20 @@ class CommandKeys:
             ],
         }
         return self._key(f"{extension} {command.source}", parts, inputs)
+
+    def for_prefix(self, command: CompileCommand, key: Key, prefix: bytes) -> Key:
+        """The key of a source's preprocessed includes, from that of its object.
+
+        It has no placeholders, as the output holds real paths. Extensions of any name share it.
+        """
+        flags = [flag for flag in flags_without_threads(command) if not _NAMES_IT.fullmatch(flag)]
+        named = [path for path in key.files if path != command.source]
+        real = [command.program, *command.verbatim_flags, *flags, *named]
+        parts = {
+            keys.FLAGS: digest_of([real, self.environment.read_by_compilers()]),
+            keys.SOURCE: digest_of([command.source, digest_of(prefix)]),
+        }
+        return Key(f"includes of {command.source}", {**key.parts, **parts}, {})
 
     def for_link(self, extension: ExtensionPlan, objects: Sequence[str]) -> Key:
         """The key of the binary that is linked from `objects`."""

@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 
 from .file_hashes import FileHashes
 
+_HERE = re.compile(r"^(?:\./+)+(?=.)")
+
 
 class UncacheableError(Exception):
     """Nothing that we can record would tell when this result is out of date."""
@@ -112,7 +114,7 @@ class Files:
         deeper: dict[str, list[str]] = {}
         absent = set(manifest.absent.get(folder, ()))
         for name in sorted(names):
-            first, _, rest = re.sub(r"^(?:\./+)+(?=.)", "", name).partition("/")
+            first, _, rest = (_HERE.sub("", name) if name[:1] == "." else name).partition("/")
             if name.startswith("/"):
                 manifest.is_file[name] = os.path.isfile(name)
             elif first.lower() not in listing:

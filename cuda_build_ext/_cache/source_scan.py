@@ -37,6 +37,8 @@ _ASSEMBLER_INCLUDE = re.compile(
     rb"\.incbin\b|\.include\b(?:(?<![\w)\]]\.include)|(?<=\\[nt]\.include))(?![ \t]*[=(.,;)\[{])",
     re.IGNORECASE,
 )
+_ANY_DIRECTIVE = re.compile(rb"^(?:\xef\xbb\xbf)?[ \t]*#[ \t]*(\w+).*\n", re.MULTILINE)
+_RENUMBERS_LINES = re.compile(rb"#[ \t]*(?:line\b|\d)|\r(?!\n)")
 _CLOCK = re.compile(rb"__(?:DATE|TIME|TIMESTAMP)__\b")
 
 
@@ -78,6 +80,21 @@ def scan_code(code: bytes) -> Scan:
         untracked=tuple(map(os.fsdecode, found)),
         macro_probes=frozenset(name for name in defined.probes if name.startswith('"')),
     )
+
+
+def include_prefix(code: bytes) -> bytes:
+    """The code through its last `#include`, and any `#endif` after that. Empty if it is unusual."""
+    spliced = _LINE_SPLICE.sub(lambda found: b" " * len(found[0]), code)
+    # Blanks keep the offsets, and a comment's line breaks don't end a directive.
+    masked = _COMMENT_OR_LITERAL.sub(lambda found: b" " * len(found[0]), spliced)
+    depth, end, is_open = 0, 0, False
+    for found in _ANY_DIRECTIVE.finditer(masked):
+        depth += found[1].startswith(b"if") - (found[1] == b"endif")
+        is_open = is_open or found[1] == b"include"
+        if is_open and depth == 0:
+            end, is_open = found.end(), False
+    is_unusual = is_open or _RENUMBERS_LINES.search(masked, 0, end)
+    return b"" if is_unusual else code[:end]
 
 
 def _scan_names(code: bytes) -> Scan:

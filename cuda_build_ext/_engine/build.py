@@ -7,15 +7,16 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from .._cache.manifest import Manifest
 from .._cache.store import Store
 from .._config.environment import Environment
 from .._config.settings import Settings
 from .._console.reporter import Reporter
-from .._fastpath.safety_checks import was_tree_shaken
+from .._fastpath.safety_checks import has_listed_inputs, was_tree_shaken
 from .._model.errors import BuildError
 from .._model.plan import BuildPlan, CompileCommand, ExtensionPlan
 from .._select.jobs import Budget
@@ -130,7 +131,7 @@ class _Build:
             self._fetch_or_link(state)
         if self._scheduler.steps:
             with progress.showing(self._scheduler, self._reporter) as tick:
-                for step in self._scheduler.run(tick):
+                for step in self._scheduler.run(partial(self._on_tick, tick)):
                     self._on_finished(step)
         launchers.finish()
         self._check_symbols()
@@ -156,6 +157,12 @@ class _Build:
         if len(times) > 1:
             slowest = (f"{name} {spent:.1f} s" for spent, name in sorted(times, reverse=True)[:3])
             self._reporter.info(f"slowest: {', '.join(slowest)}")
+
+    def _on_tick(self, show_progress: Callable[[], None]) -> None:
+        show_progress()
+        for source in self._unfinished_sources():
+            if has_listed_inputs(source.depfiles):
+                self._cache.scan_ahead(source)
 
     def _check_symbols(self) -> None:
         """Check every binary, and drop those that are not to be published."""
@@ -198,7 +205,9 @@ class _Build:
             sources, key=lambda s: -os.path.getsize(os.path.join(root, s.compile.source))
         )
         self._scheduler.remote_jobs = self._strategy.launchers.remote_jobs
-        self._schedule({source: self._strategy.steps_for(source) for source in by_size})
+        passes = sum(1 + s.compile.target_count * bool(s.compile.toolkit) for s in by_size)
+        steps_for = partial(self._strategy.steps_for, has_idle_core=passes < self._scheduler.jobs)
+        self._schedule({source: steps_for(source) for source in by_size})
 
     def _schedule(self, planned: dict[SourceState, CompileSteps]) -> None:
         for source, added in planned.items():

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from .._cache import keys
@@ -20,8 +22,10 @@ from .._cache.search_path import SearchPaths
 from .._cache.store import Store
 from .._config.environment import Environment
 from .._console.reporter import Reporter
-from .._model.plan import BuildPlan
+from .._model.plan import BuildPlan, CompileCommand
+from .._model.toolchain import Toolkit
 from .._steps.link import trace_file
+from .prefixes import Prefixes
 from .state import ExtensionState, SourceState
 
 _State = SourceState | ExtensionState
@@ -47,6 +51,12 @@ class CacheSession:
         self._manifests: dict[_State, list[Manifest]] = {}
         self._fallback_reasons: dict[SourceState, str] = {}
         self._lookup = CacheLookup(store, plan.root) if store else None
+        self._prefixes = None
+        if self._lookup and not plan.force:
+            maker = CommandKeys(self._lookup.files, plan.framework, environment)
+            self._prefixes = Prefixes(self._lookup, maker)
+        self._scanner = ThreadPoolExecutor(1)
+        self._scans: dict[str, Future[list[Manifest]]] = {}  # by the source's folder
         self._search_paths = SearchPaths(plan.root, environment)
         self._changes = Changes(scratch, _known_paths(plan, environment) if store else ())
 
@@ -62,26 +72,50 @@ class CacheSession:
         return self._fetch(state, self._key(state), f"linking {state.extension.name}")
 
     def keep_object(self, source: SourceState, output: str) -> None:
-        """Store an object with what its compilers printed. Also store its noted fallback."""
+        """Store an object with what its compilers printed. Also store its fallback and prefix."""
         command, toolkit = source.compile, source.extension.toolkit
 
         def observe(files: Files) -> list[Manifest]:
-            if not (read := self._inputs(source.depfiles, parse_depfile)):
-                raise UncacheableError("no full list of its inputs was made")
-            search_path, framework = self._search_paths.of(command), self._plan.framework
-            is_fixed = self._environment.get("SOURCE_DATE_EPOCH") is not None
-            scan = IncludeScan(
-                command, search_path, framework, toolkit, files, self._changes, is_fixed
-            )
-            return scan.manifests(read)
+            if early := self._scans.pop(source.folder, None):
+                if not any(map(files.stale_reason, early.result())):
+                    return early.result()
+            return self._scan(command, toolkit, source.depfiles, files)
 
         kept = self._keep(source, source.key, output, observe)
-        reason = self._fallback_reasons.get(source)
-        if reason and kept and source.key and self._lookup:
-            # It outlasts edits to the source, so that each doesn't pay for a failed attempt again.
-            others = [m.map_paths(lambda p: None if p == command.source else p) for m in kept]
+        if not (kept and source.key and self._lookup):
+            return
+        # These two outlast edits to the source.
+        others = [m.map_paths(lambda p: None if p == command.source else p) for m in kept]
+        if reason := self._fallback_reasons.get(source):
             fallback = CachedResult(b"%d" % time.time(), reason, others)
             self._lookup.keep("fallbacks", _fallback_key(source.key), toolkit, fallback)
+        if self._prefixes:
+            self._prefixes.keep(source, others)
+
+    def scan_ahead(self, source: SourceState) -> None:
+        """Start on the manifests of a source that has been preprocessed. They take a second."""
+        if source.key and self._lookup and source.folder not in self._scans:
+            files, toolkit = Files(self._plan.root, self._lookup.digests), source.extension.toolkit
+            scan = partial(self._scan, source.compile, toolkit, source.depfiles, files)
+            self._scans[source.folder] = self._scanner.submit(scan)
+
+    def _scan(
+        self,
+        command: CompileCommand,
+        toolkit: Toolkit | None,
+        depfiles: Iterable[str],
+        files: Files,
+    ) -> list[Manifest]:
+        if not (read := self._inputs(depfiles, parse_depfile)):
+            raise UncacheableError("no full list of its inputs was made")
+        search_path, framework = self._search_paths.of(command), self._plan.framework
+        is_fixed = self._environment.get("SOURCE_DATE_EPOCH") is not None
+        scan = IncludeScan(command, search_path, framework, toolkit, files, self._changes, is_fixed)
+        return scan.manifests(read)
+
+    def offer_prefix(self, source: SourceState, *, is_free: bool) -> bool:
+        """Give a source its preprocessed includes, or say whether its passes should record them."""
+        return self._prefixes is not None and self._prefixes.offer(source, is_free=is_free)
 
     def keep_binary(self, state: ExtensionState, output: str) -> None:
         """Store a binary with what its linker printed."""
@@ -146,6 +180,7 @@ class CacheSession:
 
     def close(self, size_limit: int) -> None:
         """Save the file hashes, prune the cache, and report a failure to write to it."""
+        self._scanner.shutdown(cancel_futures=True)
         if self._lookup:
             store = self._lookup.store
             self._lookup.digests.save()

@@ -10,7 +10,8 @@ from .._config.settings import Settings
 from .._console.reporter import Reporter
 from .._fastpath.eligibility import could_gain, reason_to_avoid, reason_to_keep_whole
 from .._fastpath.safety_checks import would_fail_again
-from .._fastpath.steps import fast_path_version, fast_steps
+from .._fastpath.steps import fast_steps
+from .._fastpath.version import fast_path_version
 from .._model.plan import BuildPlan
 from .._steps.compile import plain_steps
 from .._steps.diagnostics import first_error
@@ -37,7 +38,7 @@ class Strategy:
     cache: CacheSession
     launchers: LauncherSession
 
-    def steps_for(self, source: SourceState) -> CompileSteps:
+    def steps_for(self, source: SourceState, *, has_idle_core: bool) -> CompileSteps:
         """The steps to try for a source. Fast ones also give the source its fallback."""
         command, settings = source.compile, self.settings
         if not (settings.fast and could_gain(command, self.plan)) or source.fell_back:
@@ -50,13 +51,17 @@ class Strategy:
             self.reporter.notice(f"no fast path for {command.source}: {reason}")
             return self._plain_steps(source)
         source.fallback = partial(self._fall_back, source)
+        launcher = self.launchers.for_steps(command)
+        # A launcher's key is the preprocessed text, so that must not depend on our own cache.
+        records_prefix = not launcher and self.cache.offer_prefix(source, is_free=has_idle_core)
         return fast_steps(
             command,
             self.plan,
             source.extension.name,
             source.folder,
             self.cache.step_cache(source),
-            self.launchers.for_steps(command),
+            launcher,
+            records_prefix=records_prefix,
             verify=settings.verify,
             reproducible=self._is_reproducible,
             keep_whole_because=reason_to_keep_whole(

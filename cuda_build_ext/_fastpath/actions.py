@@ -11,11 +11,11 @@ from functools import partial
 from pathlib import Path
 
 from .._steps.runner import CommandRunner
-from . import safety_checks
+from . import prefix, safety_checks
 from .context import FastContext
 from .dry_run import Argv, DevicePass, value_after
 from .launcher_actions import run_device_tool
-from .step_cache import run_cached
+from .step_cache import memoised, run_cached
 
 _HEAVY_PTX = 500_000  # bytes
 # Below 768 MiB GCC collects no garbage. That saves a sixth of its time, and changes no output.
@@ -31,7 +31,12 @@ def preprocess(context: FastContext, runner: CommandRunner, argv: Argv, pass_nam
 def run_preprocessor(
     context: FastContext, runner: CommandRunner, argv: Argv, pass_name: str
 ) -> None:
-    runner.run([*argv, *context.macro_prefix_maps(), "-MD", "-MF", context.depfile(pass_name)])
+    """Preprocess, with the cached prefix if there is one, and list the inputs in a depfile."""
+    listing = [*context.macro_prefix_maps(), "-MD", "-MF", context.depfile(pass_name)]
+    if context.launcher:
+        runner.run([*argv, *listing])
+    else:
+        prefix.preprocess(context, runner, argv, listing, pass_name)
 
 
 def has_torch(unit: str) -> bool:
@@ -48,7 +53,12 @@ def shake_file(context: FastContext, runner: CommandRunner, path: str, pass_name
     try:
         if context.keep_whole_because:
             raise UnreadableError(context.keep_whole_because)
-        shaken = tree_shake(unit, context.headers, for_device=pass_name != "host")
+        shaken = tree_shake(
+            unit,
+            context.headers,
+            for_device=pass_name != "host",
+            memo=partial(memoised, context, runner),
+        )
     except UnreadableError as why:
         runner.result.notices.append(
             f"{context.source} is compiled with all of torch's headers: {why}"
@@ -56,7 +66,7 @@ def shake_file(context: FastContext, runner: CommandRunner, path: str, pass_name
         return False
     safety_checks.note_removed(context, pass_name, shaken)
     Path(path).write_bytes(shaken.unit.encode("latin-1"))
-    return bool(shaken.removed)
+    return shaken.unit != unit
 
 
 def make_ptx(context: FastContext, runner: CommandRunner, device: DevicePass) -> None:

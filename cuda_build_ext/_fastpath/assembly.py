@@ -18,6 +18,7 @@ _NUMBERED = re.compile(r"(?<=[\w$])\.(?:_anon_|_)?\d+\b")
 _VARIANT = re.compile(r"(?<=[CD])[12](?=[EI])")
 # The text of __PRETTY_FUNCTION__, in which GCC may or may not spell out default template arguments.
 _SIGNATURE = re.compile(r'\.string\t".*\w.*\(.*\)(?: const)?(?: \[with .*\])?"')
+_CHAR_ARRAY = re.compile(r"A\d+_c")
 _TEMPLATE_ARGUMENTS = re.compile(r"<[^<>]*>")
 # Unoptimised, GCC adds a `nop` here and there, only for a debugger to stop at.
 _NO_CODE = re.compile(
@@ -26,9 +27,13 @@ _NO_CODE = re.compile(
 )
 
 
-def differences(ours: str, plain: str) -> list[str]:
-    """The symbols that differ. Plain may have more only where no other file could need them."""
-    our_symbols, plain_symbols = _symbols(_with_plain_names(ours, plain)), _symbols(plain)
+def differences(ours: str, plain: str, *, any_string_length: bool = False) -> list[str]:
+    """The symbols that differ. Plain may have more only where no other file could need them.
+
+    With `any_string_length`, a template's instances for `char[5]` and `char[9]` have one name.
+    """
+    ours = ours if any_string_length else _with_plain_names(ours, plain)
+    our_symbols, plain_symbols = (_symbols(text, any_string_length) for text in (ours, plain))
     changed = [
         name for name, bodies in our_symbols.items() if not bodies <= plain_symbols.get(name, set())
     ]
@@ -65,7 +70,7 @@ def _exported(assembly: str) -> set[str]:
 
 
 @functools.lru_cache(maxsize=2)  # one plain text may be compared with many
-def _symbols(assembly: str) -> dict[str, set[str]]:
+def _symbols(assembly: str, any_string_length: bool) -> dict[str, set[str]]:
     blocks: defaultdict[str, list[str]] = defaultdict(list)
     current = ""
     for line in map(str.strip, assembly.splitlines()):
@@ -88,7 +93,9 @@ def _symbols(assembly: str) -> dict[str, set[str]]:
     symbols: defaultdict[str, set[str]] = defaultdict(set)
     for name, lines in blocks.items():
         if name not in constants and name not in ("", "fatbinData"):
-            symbols[_VARIANT.sub("", _NUMBERED.sub("", name))].add(_normalised(lines, constants))
+            both = (_VARIANT.sub("", _NUMBERED.sub("", name)), _normalised(lines, constants))
+            symbol, code = (_CHAR_ARRAY.sub("A_c", t) if any_string_length else t for t in both)
+            symbols[symbol].add(code)
     return symbols
 
 

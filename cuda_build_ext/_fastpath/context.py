@@ -12,6 +12,8 @@ from .._steps.compile import OBJECT
 from .folders import Folders
 
 SHAKEN = "unit.ii"  # a C++ source's translation unit, tree-shaken
+BINDING = "binding.s"  # a generated binding's assembly, with its names filled in
+PREFIX_SUFFIX = ".prefix"  # of the files in which the cache and the passes hand each other a prefix
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class FastContext:
     installed_includes: tuple[str, ...]  # torch's folder, and then the libraries'
     # The cache's folder, and the digest of the tools and environment.
     step_cache: tuple[str, str] | None
+    index_cache: str | None = None  # that folder again, as `verify` caches no step but uses this
+    records_prefix: bool = False  # whether to leave the preprocessed includes for the cache
     launcher: Launcher | None = None
     has_debug_info: bool = False
     needs_same_bytes: bool = False  # whatever the number of cores, or as plain nvcc's
@@ -38,6 +42,9 @@ class FastContext:
 
     def depfile(self, pass_name: str) -> str:
         return self.path(f"{pass_name}.d")
+
+    def prefix_file(self, pass_name: str) -> str:
+        return self.path(pass_name + PREFIX_SUFFIX)
 
     @property
     def uses_sccache(self) -> bool:

@@ -10,7 +10,9 @@ from pathlib import Path
 from .._steps.diagnostics import has_error
 from .._steps.runner import CommandRunner, StepFailedError
 from . import actions, launcher_actions, safety_checks
-from .context import SHAKEN, FastContext
+from .binding import MODULE, read_binding
+from .context import BINDING, SHAKEN, FastContext
+from .step_cache import run_cached
 
 _UNEXPANDED = ("-x", "c++", "-fpreprocessed", "-fdirectives-only")
 
@@ -26,7 +28,11 @@ def compile_here(context: FastContext, runner: CommandRunner) -> None:
     """Compile the source as it was written, wherever that gives the tree-shaken tokens."""
     *compiler, _, source = context.argv
     argv = [*compiler, *actions.LITTLE_COLLECTING, "-o", context.object, "-c"]
-    if not preprocess(context, runner):
+    if _compile_binding(context, runner):
+        runner.run(
+            [*compiler, "-c", "-x", "assembler", context.path(BINDING), "-o", context.object]
+        )
+    elif not preprocess(context, runner):
         runner.result.output = ""  # the preprocessor's warnings are about to be repeated
         runner.run([*argv, source])
     elif (original := _write_original(context, runner)) and _is_same(context, runner, original):
@@ -35,6 +41,34 @@ def compile_here(context: FastContext, runner: CommandRunner) -> None:
         with _restating_diagnostics(context, runner):
             runner.run([*argv, context.path(SHAKEN)])
     safety_checks.require_complete(context, runner)
+
+
+def _compile_binding(context: FastContext, runner: CommandRunner) -> bool:
+    """Write a generated binding's assembly. Says if it is one, and compiles with no message."""
+    *compiler, _, source = context.argv
+    binding = read_binding(Path(source).read_bytes().decode("latin-1"), compiler)
+    if binding is None or context.keep_whole_because:
+        return False
+    unit, assembly = Path(context.path(SHAKEN)), Path(context.path(BINDING))
+    renamed = ("-UTORCH_EXTENSION_NAME", f"-DTORCH_EXTENSION_NAME={MODULE}")
+    argv = (*compiler, *renamed, "-E", source, "-o", str(unit))
+    with contextlib.suppress(StepFailedError):
+        actions.run_preprocessor(context, runner, argv, "host")
+        generic = binding.with_placeholders(_shaken_unit(context), context.headers)
+        if generic and not runner.result.output:
+            unit.write_bytes(generic.encode("latin-1"))
+            actions.shake_file(context, runner, str(unit), "host")
+            flags = [flag for flag in compiler if not flag.startswith("-DTORCH_EXTENSION_NAME=")]
+            argv = (*flags, *actions.LITTLE_COLLECTING, "-S", str(unit), "-o", str(assembly))
+            run_cached(context, runner, argv, unit.read_bytes(), [str(assembly)], runner.run)
+            if not runner.result.output:
+                assembly.write_text(binding.with_names(assembly.read_text("latin-1")), "latin-1")
+                return True
+    if runner.result.was_killed:
+        raise StepFailedError
+    runner.result.status, runner.result.output = 0, ""
+    assembly.unlink(missing_ok=True)
+    return False
 
 
 def compile_by_launcher(context: FastContext, runner: CommandRunner) -> None:
@@ -53,7 +87,7 @@ def _restating_diagnostics(context: FastContext, runner: CommandRunner) -> Itera
         if (": warning: " in said or has_error(said)) and not result.launcher_failed:
             if original := _write_original(context, runner):
                 argv = [*context.argv[:-2], "-S", "-o", os.devnull, *_UNEXPANDED, original]
-                status, _, restated = _run_aside(runner, argv)
+                status, _, restated = runner.run_aside(argv)
                 if (status == 0) == (result.status == 0):
                     result.output = result.output[:start] + restated
 
@@ -65,7 +99,7 @@ def _write_original(context: FastContext, runner: CommandRunner) -> str | None:
     *compiler, _, source = context.argv
     path = Path(context.path("original.ii"))
     if not path.exists():
-        status, unexpanded, _ = _run_aside(runner, [*compiler, "-E", "-fdirectives-only", source])
+        status, unexpanded, _ = runner.run_aside([*compiler, "-E", "-fdirectives-only", source])
         if status:  # GCC refuses some uses of __COUNTER__ in this mode
             return None
         shaken = context.with_real_paths(_shaken_unit(context))
@@ -76,17 +110,9 @@ def _write_original(context: FastContext, runner: CommandRunner) -> str | None:
 def _is_same(context: FastContext, runner: CommandRunner, original: str) -> bool:
     from .tree_shake.original_text import has_same_tokens
 
-    status, expanded, _ = _run_aside(runner, [*context.argv[:-2], "-E", *_UNEXPANDED, original])
+    status, expanded, _ = runner.run_aside([*context.argv[:-2], "-E", *_UNEXPANDED, original])
     return status == 0 and has_same_tokens(expanded, _shaken_unit(context))
 
 
 def _shaken_unit(context: FastContext) -> str:
     return Path(context.path(SHAKEN)).read_bytes().decode("latin-1")
-
-
-def _run_aside(runner: CommandRunner, argv: list[str]) -> tuple[int, str, str]:
-    """Run a command that has no say in the step's result. Returns its status, stdout and stderr."""
-    aside, printed = CommandRunner(runner.root, runner.variables, runner.threads), b""
-    with contextlib.suppress(StepFailedError):
-        printed = aside.run(argv, capture=True)
-    return aside.result.status, printed.decode("latin-1"), aside.result.output

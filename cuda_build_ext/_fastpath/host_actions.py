@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 from .._steps.diagnostics import first_error
@@ -12,11 +13,13 @@ from .._steps.runner import CommandRunner, StepFailedError
 from . import actions, safety_checks
 from .context import FastContext
 from .dry_run import NvccSteps, value_after
-from .step_cache import run_cached
+from .step_cache import memoised, run_cached
 
 _DATA_LINES = re.compile(rb'(?:^"\.quad [^"\n]*\\n"\n)+', re.MULTILINE)
 _DATA_LENGTH = re.compile(rb"(?<=fatbinData\[)\d+")
 _LAYOUT = re.compile(rb"\n(?:# \d[^\n]*|[ \t]*)(?=\n)")
+_TEMPORARY = re.compile(rb"__T\d+\b")
+_STUB_LOCAL = re.compile(rb"\*(__T\d+)[;)]")
 _DATA_FILE = "device-code.s"
 _TEMPLATE = "wrapper.template"
 _ASSEMBLY = "host.s"
@@ -49,14 +52,19 @@ def _try_split(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> 
 
     reduced = Path(context.path("cuda-only.ii"))
     try:
-        parts = split(unit, context.headers, allows_lambdas="--extended-lambda" in nvcc.cudafe)
+        parts = split(
+            unit,
+            context.headers,
+            allows_lambdas="--extended-lambda" in nvcc.cudafe,
+            memo=partial(memoised, context, runner),
+        )
+        safety_checks.note_removed(context, "host", parts.shaken)
         reduced.write_bytes(parts.for_cudafe.encode("latin-1"))
         _run_cudafe(runner, nvcc, "-w", str(reduced))  # cicc gives the warnings that are real
         Path(nvcc.host_source).write_bytes(parts.join(_read(nvcc.host_source)).encode("latin-1"))
     except (UnreadableError, StepFailedError) as why:
         _give_up_split(context, runner, printed, str(why))
         return False
-    safety_checks.note_removed(context, "host", parts.shaken)
     for name in [_IS_SPLIT, *[_IGNORES_LINES] * (not parts.sees_its_lines)]:
         Path(context.path(name)).touch()
     return True
@@ -113,7 +121,15 @@ def _compile(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> No
     assembly = context.path(_ASSEMBLY)
     argv = [*compiler, *actions.LITTLE_COLLECTING, "-S", "-o", assembly]
     code = _without_layout(unit) if ignores_lines else unit
+    if not context.has_debug_info:
+        code, unit = _renumbered(code), _renumbered(unit)
     run_cached(context, runner, argv, code, [assembly], runner.run, laid_out=unit)
+
+
+def _renumbered(unit: bytes) -> bytes:
+    """Number the launch stubs' locals anew. cicc counts them on from the kernels' temporaries."""
+    numbers = {name: b"__T#%d" % n for n, name in enumerate(_STUB_LOCAL.findall(unit))}
+    return _TEMPORARY.sub(lambda found: numbers.get(found[0], found[0]), unit)
 
 
 def _without_layout(unit: bytes) -> bytes:

@@ -6,7 +6,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -45,6 +45,11 @@ def note_removed(context: FastContext, pass_name: str, shaken: TreeShakeResult) 
 def was_tree_shaken(folder: str) -> bool:
     """Whether the source that is compiled in this folder turned out to include torch's headers."""
     return any(Path(folder).glob("*.names"))
+
+
+def has_listed_inputs(depfiles: Sequence[str]) -> bool:
+    """Whether each of these passes is past its tree shaking, so that its depfile is final."""
+    return bool(depfiles) and all(os.path.exists(f"{path[:-2]}.names") for path in depfiles)
 
 
 def _noted(context: FastContext, which: str) -> set[str]:

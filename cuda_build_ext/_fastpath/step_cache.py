@@ -1,15 +1,22 @@
-"""Cache the outputs of cicc, ptxas and the host compile, each by its exact input."""
+"""Cache what cicc, ptxas, the host compile and the headers' index give, by their exact input."""
 
 from __future__ import annotations
 
 import os
+import pickle
+import sys
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar, cast
 
 from .._cache.store import Store, digest_of
 from .._steps.outputs import require_whole
 from .._steps.runner import CommandRunner
 from .context import FastContext
+from .version import fast_path_version
+
+T = TypeVar("T")
 
 
 def run_cached(
@@ -49,6 +56,22 @@ def run_cached(
     made = [Path(path).read_bytes() for path in outputs]
     about = {"sizes": list(map(len, made)), "output": runner.result.output[already_printed:]}
     store.put("steps", key, {**about, "layout": layout}, b"".join(made))
+
+
+def memoised(context: FastContext, runner: CommandRunner, key: object, make: Callable[[], T]) -> T:
+    """What `make` returns, which must follow from `key` alone. Every project shares these."""
+    if context.index_cache is None:
+        return make()
+    store = Store(context.index_cache)
+    digest = digest_of([fast_path_version(), sys.implementation.cache_tag, key])
+    if entry := store.get("indexes", digest):
+        runner.result.remarks.append(f"{context.source}: its headers have an index already")
+        return cast(T, pickle.loads(zlib.decompress(entry.payload)))
+    made = make()
+    runner.in_background(
+        lambda: store.put("indexes", digest, {}, zlib.compress(pickle.dumps(made), 1))
+    )
+    return made
 
 
 def _lasting(argv: Sequence[str], folder: str) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import sysconfig
@@ -29,13 +28,6 @@ _PTXAS_THREADS = 8  # at most, as each takes memory
 Action = tuple[Any, ...]  # a function, and the arguments that follow its context and runner
 
 
-@functools.cache
-def fast_path_version() -> str:
-    """A digest of this folder's code, so that a mended fault leaves nothing in the cache."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
-    return digest_of(b"".join(path.read_bytes() for path in sources))[:16]
-
-
 def fast_steps(
     command: CompileCommand,
     plan: BuildPlan,
@@ -47,6 +39,7 @@ def fast_steps(
     verify: bool,
     reproducible: bool,
     keep_whole_because: str,
+    records_prefix: bool,
 ) -> CompileSteps:
     """The steps for a C++ source. For a CUDA source, the one step that works out the others."""
     framework, toolkit = plan.framework, command.toolkit
@@ -65,6 +58,8 @@ def fast_steps(
             *(framework.cuda_include_dirs if framework else ()),
         ),
         step_cache=None if verify else step_cache,
+        index_cache=step_cache and step_cache[0],
+        records_prefix=records_prefix,
         launcher=launcher,
         has_debug_info=first_with(Trait.DEBUG_INFO, command.options) is not None,
         needs_same_bytes=verify or reproducible,

@@ -11,7 +11,8 @@ from pathlib import Path
 from .._steps.runner import CommandRunner, StepFailedError
 from . import actions, device_code
 from .assembly import differences
-from .context import SHAKEN, FastContext
+from .binding import Binding, read_binding
+from .context import BINDING, SHAKEN, FastContext
 from .dry_run import DevicePass, NvccSteps, value_after
 
 _PLAIN = "plain"
@@ -74,7 +75,10 @@ def compare_cxx(context: FastContext, runner: CommandRunner) -> None:
     *compiler, _, source = context.argv
     whole = context.path("whole.ii")  # preprocessed apart, as -O0 would change some macros
     runner.run([*compiler, "-w", "-E", source, "-o", whole])
-    _compare_host(context, compiler, context.path(SHAKEN), whole, runner)
+    binding = None
+    if os.path.exists(context.path(BINDING)):
+        binding = read_binding(Path(source).read_bytes().decode("latin-1"), compiler)
+    _compare_host(context, compiler, context.path(SHAKEN), whole, runner, binding)
 
 
 def _plain_twin(path: str) -> str:
@@ -82,7 +86,12 @@ def _plain_twin(path: str) -> str:
 
 
 def _compare_host(
-    context: FastContext, compiler: Sequence[str], ours: str, plain: str, runner: CommandRunner
+    context: FastContext,
+    compiler: Sequence[str],
+    ours: str,
+    plain: str,
+    runner: CommandRunner,
+    binding: Binding | None = None,
 ) -> None:
     """Unoptimised: GCC's inlining and registers vary with what else a file declares."""
 
@@ -97,7 +106,8 @@ def _compare_host(
     except StepFailedError:  # some intrinsics compile only when constants are propagated
         runner.result.status, runner.result.output, level = 0, "", "-Og"
         expected = assembly(plain, level)
-    if changed := differences(assembly(ours, level), expected):
+    found = binding.with_names(assembly(ours, level)) if binding else assembly(ours, level)
+    if changed := differences(found, expected, any_string_length=binding is not None):
         raise runner.failure(_mismatch(context, f"the host code of {', '.join(changed[:3])}"))
     runner.result.notices.append(f"verified {context.source}: both ways give the same machine code")
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 
@@ -20,6 +22,7 @@ class CommandRunner:
         self.variables = dict(variables)
         self.threads = threads  # how many the scheduler gave this step
         self.result = StepResult()
+        self._background: list[int] = []
 
     def run(
         self,
@@ -59,6 +62,27 @@ class CommandRunner:
             self.result.status = process.returncode
             raise StepFailedError
         return stdout if capture else b""
+
+    def run_aside(self, argv: Sequence[str]) -> tuple[int, str, str]:
+        """Run a command that has no say in the result. Returns its status, stdout and stderr."""
+        aside, printed = CommandRunner(self.root, self.variables, self.threads), b""
+        with contextlib.suppress(StepFailedError):
+            printed = aside.run(argv, capture=True)
+        return aside.result.status, printed.decode("latin-1"), aside.result.output
+
+    def in_background(self, work: Callable[[], object]) -> None:
+        """Do work that may fail unnoticed, in a copy of this process. The step waits for it."""
+        if pid := os.fork():
+            self._background.append(pid)
+            return
+        try:
+            work()
+        finally:
+            os._exit(0)
+
+    def wait_for_background(self) -> None:
+        while self._background:
+            os.waitpid(self._background.pop(), 0)
 
     def failure(self, message: str) -> StepFailedError:
         """Record a failure that no command reported. The caller raises what is returned."""

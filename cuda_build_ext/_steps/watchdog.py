@@ -78,6 +78,7 @@ def _run_step(action: Any, runner: Any) -> bytes:
     try:
         os.chdir(runner.root)
         runner.result.follow_up = action(runner)
+        runner.wait_for_background()
     except OSError as error:
         runner.failure(str(error))
     except Exception:

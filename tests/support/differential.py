@@ -146,7 +146,7 @@ class Differential:
         except UnreadableError:
             self.unshaken += 1
             return whole, whole
-        assert len(result.removed) > 1000
+        assert len(result.removed_names) > 1000
         return whole, result.unit
 
     def _save(self, program):

@@ -16,7 +16,7 @@ class Mini:
         self.project, self._facts = project, facts
         project.write("framework/mini.h", f"namespace c10 {{ struct Unused {{}}; }}\n{header}\n")
 
-    def build(self, source, name="a.cu", flags=(), nvcc_flags=(), **settings):
+    def build(self, source, name="a.cu", flags=(), nvcc_flags=(), more=(), **settings):
         """Builds ext.so from a source that starts on its second line, and returns what was said."""
         self.project.write(name, f"#include <mini.h>\n{source}")
         headers = str(self.project.root / "framework")
@@ -29,7 +29,7 @@ class Mini:
         binary = ExtensionSpec(
             "ext",
             "ext.so",
-            (name,),
+            (name, *more),
             base_flags=("-fPIC", *flags),
             nvcc_flags=("-arch=sm_80", *nvcc_flags),
         )

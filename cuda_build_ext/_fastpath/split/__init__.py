@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ..folders import Folders
-from ..tree_shake import TreeShakeResult, parser, regions, tree_shake
+from ..tree_shake import Memo, TreeShakeResult, parser, regions, tree_shake
 from ..tree_shake.declaration import Declaration
 from ..tree_shake.editing import lines_of, replaced
 from ..tree_shake.regions import Owner, Region, UnreadableError
@@ -48,7 +48,7 @@ class Split:
         return _PLACEHOLDER.sub(lambda found: self.host_code[int(found[1])], text)
 
 
-def split(unit: str, folders: Folders, *, allows_lambdas: bool) -> Split:
+def split(unit: str, folders: Folders, *, allows_lambdas: bool, memo: Memo) -> Split:
     """Tree-shake and split a host pass's unit. Raises `UnreadableError` if it can't be split."""
     unit = cuda_declarations.without_device_bodies(unit, folders)
     # The user's own text gives most reasons, and is quick to read.
@@ -57,7 +57,7 @@ def split(unit: str, folders: Folders, *, allows_lambdas: bool) -> Split:
     )
     refusals.check_text(own, allows_lambdas=allows_lambdas)
     refusals.check_line_numbers(own)
-    shaken = tree_shake(unit, folders)
+    shaken = tree_shake(unit, folders, memo=memo)
     unit = shaken.unit
     code, parts = regions.mask(unit), regions.split(unit, folders)
     refusals.check_headers(unit, code, parts, allows_lambdas=allows_lambdas)

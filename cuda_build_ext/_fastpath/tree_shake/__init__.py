@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
+from typing import Protocol, TypeVar
 
+from ..._cache.store import digest_of
 from ..folders import Folders
 from . import parser, regions
-from .declaration import Declaration
-from .editing import lines_of, replaced
+from .editing import replaced
 from .host_bodies import EMPTY_BODY, HostBodies
-from .reachability import Roots, Search
+from .reachability import Opened, Roots, Search
+from .references import References
 from .regions import Owner, Region, UnreadableError
+from .skeleton import Skeleton
 from .symbol_table import SymbolTable
 
-__all__ = ["TreeShakeResult", "UnreadableError", "tree_shake"]
+__all__ = ["Memo", "TreeShakeResult", "UnreadableError", "no_memo", "tree_shake"]
 
 _PRAGMA_WITH_NAMES = re.compile(r"\n#pragma\s+(?!GCC diagnostic|nv_diag)[^\n]*")
 # GCC spells a template's arguments as they were first written, which may be in removed code.
@@ -30,61 +34,105 @@ _WARNING_AS_ERROR = re.compile(r"\n#pragma\s+(?:GCC\s+diagnostic\s+|(?:nv_)?diag
 _MESSAGE = re.compile(r"assert|printf|<<|[Ee]rror|[Ll]og|[Cc]heck|\bthrow\b|\(void\)")
 
 
+T = TypeVar("T")
+
+
+class Memo(Protocol):
+    """Gives the result of `make`, or a copy of what it gave before for the same `key`."""
+
+    def __call__(self, key: object, make: Callable[[], T]) -> T: ...
+
+
+def no_memo(key: object, make: Callable[[], T]) -> T:
+    return make()
+
+
 @dataclass(frozen=True)
 class TreeShakeResult:
     unit: str
-    removed: tuple[Declaration, ...] = ()
-
-    @property
-    def removed_names(self) -> set[str]:
-        return {name for declaration in self.removed for name in declaration.names}
-
-    @property
-    def removed_definitions(self) -> set[str]:
-        """Each function that lost a body, as `HOME::NAME` with its innermost class or namespace."""
-        return {
-            f"{(*found.scope, *found.qualifiers)[-1]}::{found.names[0]}"
-            for found in self.removed
-            if found.body_start and found.names and not found.parent
-        }
+    removed_names: frozenset[str] = frozenset()
+    # Each function that lost a body, as `HOME::NAME` with its innermost class or namespace.
+    removed_definitions: frozenset[str] = frozenset()
 
 
-def tree_shake(unit: str, folders: Folders, *, for_device: bool = False) -> TreeShakeResult:
+def tree_shake(
+    unit: str, folders: Folders, *, for_device: bool = False, memo: Memo = no_memo
+) -> TreeShakeResult:
     """Tree-shake a preprocessor's output, decoded as Latin-1. Every line keeps its number.
 
     Raises `UnreadableError` where a difference in the program can't be ruled out.
     """
-    code = regions.mask(unit)
-    parts = regions.split(unit, folders)
-    outline = parser.outline(code, parts)
-    if not outline.declarations:
+    skeleton = Skeleton.of(unit, regions.split(unit, folders))
+    if not skeleton.parts:
         return TreeShakeResult(unit)
-    table = SymbolTable(code, outline)
-    # A pragma such as OpenMP's can name things too, but would only confuse the parser.
-    named = replaced(code, ((*p.span(), p[0]) for p in _PRAGMA_WITH_NAMES.finditer(unit)))
-    roots = _roots(named, parts)
-    for offset, user_code in roots.user:
-        _refuse_if_it_could_tell(user_code)
-        if _WARNING_AS_ERROR.search(unit, offset, offset + len(user_code)):
-            raise UnreadableError("a pragma makes errors of warnings, which can change")
-    search = Search(named, table, HostBodies(unit, code) if for_device else None)
-    search.run(roots)
-    removed = tuple(found for found in search.candidates if found not in search.kept)
+    roots = _own_roots(skeleton)
+    # A using-directive before one of torch's headers changes what that header's names mean.
+    early = [
+        (at, code) for at, code in roots.user if at < len(skeleton.text) and "namespace" in code
+    ]
+    opened = [(at, found) for at, code in early if any(found := References(code).namespaces())]
+    key = [
+        digest_of(skeleton.text.encode("latin-1")),
+        [(region.owner.name, region.end) for region in skeleton.parts if region.end > region.start],
+        [(at, sorted(names), aliases) for at, (names, aliases) in opened],
+        for_device,
+    ]
+    search = memo(key, partial(_search_headers, skeleton, opened, for_device))
+    search.add(roots)
+    removed = [found for found in search.candidates if found not in search.kept]
     cuts = [(found.start, found.end, "") for found in removed]
     cuts += [(function.body_start, function.end, EMPTY_BODY) for function in search.emptied]
-    blanked = ((start, end, left + lines_of(unit[start:end])) for start, end, left in sorted(cuts))
-    return TreeShakeResult(replaced(unit, blanked), removed)
+    return TreeShakeResult(
+        skeleton.unit_with(skeleton.torch_without(cuts)),
+        frozenset(name for found in removed for name in found.names),
+        frozenset(
+            f"{(*found.scope, *found.qualifiers)[-1]}::{found.names[0]}"
+            for found in removed
+            if found.body_start and found.names and not found.parent
+        ),
+    )
 
 
-def _roots(code: str, parts: Iterable[Region]) -> Roots:
+def _search_headers(skeleton: Skeleton, opened: list[Opened], for_device: bool) -> Search:
+    """Index the installed headers, and keep what stays whatever the user's code is."""
+    text = skeleton.text
+    code = regions.mask(text)
+    table = SymbolTable(code, parser.outline(code, skeleton.parts))
+    named = _with_pragmas(text, code)
+    search = Search(named, table, HostBodies(text, code) if for_device else None)
+    search.open_namespaces(opened)
+    libraries = (region for region in skeleton.parts if region.owner is Owner.LIBRARY)
+    search.add(_roots((r.owner, r.start, text[r.start : r.end]) for r in libraries))
+    return search
+
+
+def _own_roots(skeleton: Skeleton) -> Roots:
+    """The user's code, and the libraries' that follows torch's last header."""
+    unit, count = skeleton.unit, len(skeleton.parts)
+    return _roots(
+        (region.owner, skeleton.offset_of(number), unit[region.start : region.end])
+        for number, region in enumerate(skeleton.unit_parts)
+        if region.owner is Owner.USER or number >= count
+    )
+
+
+def _roots(pieces: Iterable[tuple[Owner, int, str]]) -> Roots:
     user, libraries = [], []
-    for region in parts:
-        owner = regions.owner_by_contents(region, code)
-        if owner is Owner.USER:
-            user.append((region.start, code[region.start : region.end]))
-        elif owner is Owner.LIBRARY:
-            libraries.append(code[region.start : region.end])
+    for owner, offset, text in pieces:
+        code = _with_pragmas(text, regions.mask(text))
+        if regions.owner_by_contents(Region(owner, 0, len(code)), code) is Owner.USER:
+            _refuse_if_it_could_tell(code)
+            if _WARNING_AS_ERROR.search(text):
+                raise UnreadableError("a pragma makes errors of warnings, which can change")
+            user.append((offset, code))
+        else:
+            libraries.append(code)
     return Roots(user, " ".join(libraries))
+
+
+def _with_pragmas(text: str, code: str) -> str:
+    """A pragma such as OpenMP's can name things too, but would only confuse the parser."""
+    return replaced(code, ((*p.span(), p[0]) for p in _PRAGMA_WITH_NAMES.finditer(text)))
 
 
 def _refuse_if_it_could_tell(user_code: str) -> None:

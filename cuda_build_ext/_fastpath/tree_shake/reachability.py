@@ -20,6 +20,9 @@ from .symbol_table import ANY_CLASS, Entity, SymbolTable
 _FOUND_IMPLICITLY = (Kind.MEMBER, Kind.NESTED_TYPE, Kind.OPERATOR, Kind.SPECIALIZATION)
 _OUTER_NAMESPACE = re.compile(r"namespace (\w+)")
 
+# An offset, and what `References.namespaces` gives for the user's code there.
+Opened = tuple[int, tuple[set[str], list[tuple[str, str]]]]
+
 
 @dataclass(frozen=True)
 class Roots:
@@ -60,12 +63,21 @@ class Search:
         self._searched = {""}  # the namespaces that some lookup may search
         self._associated: set[tuple[str, ...]] = {("",)}  # those that hold a kept type
         self._opened_by_user: list[tuple[int, set[str]]] = []
+        self._user_code = ""
         self._library_names: set[str] = set()
         self._library_namespaces: set[str] = set()
 
-    def run(self, roots: Roots) -> None:
+    def open_namespaces(self, opened: Iterable[Opened]) -> None:
+        """Note the namespaces that the user's code opens or nominates, and its aliases."""
+        for offset, (names, aliases) in opened:
+            self._table.add_aliases(aliases)
+            self._opened_by_user += [(offset, names)] * bool(names)
+
+    def add(self, roots: Roots) -> None:
+        """Keep all that these roots need. A further call only ever keeps more."""
         self._start_from_user(roots)
         self._start_from_libraries(roots.libraries)
+        self._keep_what_needs_no_name()
         while self._unread:
             while self._unread:
                 self._follow(self._unread.pop())
@@ -74,28 +86,26 @@ class Search:
     def _start_from_user(self, roots: Roots) -> None:
         """Keep all that the user's code names, in any namespace that it opens anywhere."""
         table = self._table
-        for offset, code in roots.user:
-            opened, aliases = References(code).namespaces()
-            table.add_aliases(aliases)
-            self._opened_by_user += [(offset, opened)] * bool(opened)
-        used = References(" ".join(code for _, code in roots.user))
+        self.open_namespaces((at, References(code).namespaces()) for at, code in roots.user)
+        self._user_code += "".join(f" {code}" for _, code in roots.user)
+        used = References(self._user_code)
         visible = table.visible_from({""}.union(*(opened for _, opened in self._opened_by_user)))
         self._searched |= visible
         for chain in used.chains():
-            self._keep_entities(table.resolve(chain, visible))
+            self._keep_whole(table.resolve(chain, visible))
             if chain[0] != "std":  # the user's own namespace may nominate one of torch's
                 for name in chain[1:]:
-                    self._keep_entities(table.find(name, visible))
+                    self._keep_whole(table.find(name, visible))
         self._members |= used.names()
         self._note_uses(used)
 
     def _start_from_libraries(self, code: str) -> None:
         """A library's templates may make any of their calls on a type of torch's."""
         used = References(code)
-        self._library_names = used.names()
+        self._library_names |= used.names()
         self._members |= used.members(self._namespaces)
         self._calls |= used.calls()
-        self._library_namespaces = set(_OUTER_NAMESPACE.findall(code))
+        self._library_namespaces |= set(_OUTER_NAMESPACE.findall(code))
         for declaration in self._table.declarations:
             is_function = declaration.kind is Kind.FUNCTION
             if declaration.kind is Kind.PINNED:
@@ -105,7 +115,6 @@ class Search:
                     self._waiting.append(declaration)
                 elif declaration.kind not in _FOUND_IMPLICITLY:
                     self._keep(declaration)
-        self._keep_what_needs_no_name()
 
     def _extends_a_library(self, declaration: Declaration) -> bool:
         """Whether a library's own code can find it by name, as it does an overload in `std`."""
@@ -119,6 +128,12 @@ class Search:
             self._unread.append(declaration)
             if declaration.defines_a_type:
                 self._associated.add(self._table.home_of(declaration))
+
+    def _keep_whole(self, entities: Iterable[Entity]) -> None:
+        for entity in entities:
+            entity.is_kept = True
+            for declaration in entity.declarations:
+                self._keep(declaration)
 
     def _keep_entities(self, entities: Iterable[Entity], before: int | None = None) -> None:
         """Keep what a name can refer to when it stands at offset `before`, or else anywhere."""
@@ -222,7 +237,7 @@ class Search:
 
     def _keep_what_needs_no_name(self) -> None:
         self._share_bare_names()
-        self._waiting = [found for found in self._waiting if found not in self.kept]
+        self._waiting = [found for found in dict.fromkeys(self._waiting) if found not in self.kept]
         for declaration in self._waiting:
             if self._is_found_implicitly(declaration):
                 self._keep(declaration)

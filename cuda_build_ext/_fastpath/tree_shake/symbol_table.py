@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from .declaration import Declaration, Kind
 from .parser import Outline
@@ -40,6 +41,23 @@ class Entity:
 
 ANY_CLASS = "*"  # stands for a class whose name can't be told
 Choices = list[Entity]  # what one name may stand for
+_Subject = TypeVar("_Subject")
+_Answer = TypeVar("_Answer")
+
+
+def _memoised(
+    method: Callable[[SymbolTable, _Subject], _Answer],
+) -> Callable[[SymbolTable, _Subject], _Answer]:
+    """Like `functools.cache`, but the answers are in the table, and so are pickled with it."""
+
+    @functools.wraps(method)
+    def answer(table: SymbolTable, subject: _Subject) -> _Answer:
+        known: dict[_Subject, _Answer] = table.answers[method.__name__]
+        if subject not in known:
+            known[subject] = method(table, subject)
+        return known[subject]
+
+    return answer
 
 
 class SymbolTable:
@@ -55,9 +73,7 @@ class SymbolTable:
         # A name qualified by the key may be found in each of the values.
         self._nominated: defaultdict[str, set[str]] = defaultdict(set)
         self._closures: dict[str, frozenset[str]] = {}
-        self.has_converting_constructor = functools.cache(self._has_converting_constructor)
-        self.parameter_classes = functools.cache(self._parameter_classes)
-        self.classes_in_arguments = functools.cache(self._classes_in_arguments)
+        self.answers: defaultdict[str, dict[Any, Any]] = defaultdict(dict)  # by method
         self.add_aliases(outline.inline_namespaces)
         for declaration in self.declarations:
             self._add(declaration)
@@ -172,7 +188,8 @@ class SymbolTable:
                 names.add(ANY_CLASS)
         return names
 
-    def _has_converting_constructor(self, entity: Entity) -> bool:
+    @_memoised
+    def has_converting_constructor(self, entity: Entity) -> bool:
         """Whether an argument of another type could become this class without naming it."""
         code = "".join(self.code[part.start : part.end] for part in entity.declarations)
         if "template" in entity.declarations[0].template_header:  # a specialisation may have one
@@ -186,7 +203,8 @@ class SymbolTable:
                     return True
         return _INHERITS_CONSTRUCTORS.search(code) is not None
 
-    def _parameter_classes(self, function: Declaration) -> list[tuple[Choices, bool]]:
+    @_memoised
+    def parameter_classes(self, function: Declaration) -> list[tuple[Choices, bool]]:
         """The classes that it takes by value or by reference, and whether each is deduced.
 
         A pointer doesn't count, as `nullptr` fits it; nor does a template argument, as
@@ -209,7 +227,8 @@ class SymbolTable:
                     classes.append((choices, is_deduced and function.kind is Kind.OPERATOR))
         return classes
 
-    def _classes_in_arguments(self, declaration: Declaration) -> list[Choices]:
+    @_memoised
+    def classes_in_arguments(self, declaration: Declaration) -> list[Choices]:
         """The classes that a specialisation is for. No template gets a class that is gone."""
         if declaration.kind is not Kind.SPECIALIZATION:
             return []
