@@ -8,22 +8,27 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from inputs import CONTROLS, INPUTS, Input
+from inputs import CONTROLS, HEAVY, INPUTS, Input
 
 import cuda_build_ext
 
 BUILDERS = {"torch": "torch.utils.cpp_extension", "ours": "cuda_build_ext"}
+ALL = {**INPUTS, **HEAVY, **CONTROLS}
 TARGETS = {1: "9.0", 2: "8.0;9.0", 6: "7.5;8.0;8.6;9.0;10.0;12.0"}
 _SETUP = """\
+import os
 from setuptools import setup
 from {module} import BuildExtension, CppExtension, CUDAExtension
 
@@ -32,7 +37,10 @@ setup(
     packages=[],
     ext_modules=[
         (CUDAExtension if any(each.endswith(".cu") for each in sources) else CppExtension)(
-            name, sources, extra_compile_args={{"cxx": {cxx!r}, "nvcc": {nvcc!r}}}
+            name,
+            sources,
+            include_dirs=[os.path.abspath(each) for each in {folders!r}],
+            extra_compile_args={{"cxx": {cxx!r}, "nvcc": {nvcc!r}}},
         )
         for name, sources in {extensions!r}.items()
     ],
@@ -60,6 +68,7 @@ def write_project(project: Input, builder: str, folder: Path, downloads: Path) -
     project.write_sources(folder, downloads)
     setup = _SETUP.format(
         module=BUILDERS[builder],
+        folders=project.folders,
         cxx=project.cxx_flags,
         nvcc=[*project.nvcc_flags, "--threads", "4"],
         extensions=project.extensions,
@@ -86,22 +95,36 @@ def measure(folder: Path, variables: dict[str, str]) -> Row:
     }
 
 
-def run_cases(name: str, targets: int, builder: str, options: argparse.Namespace) -> Iterator[Row]:
-    project = {**INPUTS, **CONTROLS}[name]
+def run_cases(name: str, targets: int, builder: str, options: argparse.Namespace) -> list[Row]:
+    """Our cold build leaves a copy of its cache in `options.caches`, for `after_others`."""
+    project, rows = ALL[name], {}
     with tempfile.TemporaryDirectory() as top:
         folder, variables = Path(top, "first"), environment(Path(top, "cache"), targets)
         write_project(project, builder, folder, options.downloads)
-        cold = measure(folder, variables)
-        yield {"case": "cold", **cold}
-        if name in CONTROLS or targets not in options.rebuilds:
-            return
-        if builder == "ours":
-            write_project(project, builder, Path(top, "second"), options.downloads)
-            yield {"case": "another folder", **measure(Path(top, "second"), variables)}
-        else:  # it has no cache, so another folder is a cold build
-            yield {"case": "another folder", **cold}
-        project.edit_kernel(folder)
-        yield {"case": "kernel edited", **measure(folder, variables)}
+        rows["heavy file" if name in HEAVY else "cold"] = cold = measure(folder, variables)
+        if name in INPUTS and targets in options.rebuilds:
+            if builder == "ours":
+                shutil.copytree(Path(top, "cache"), options.caches / f"{targets}-{name}")
+                write_project(project, builder, Path(top, "second"), options.downloads)
+                rows["another folder"] = measure(Path(top, "second"), variables)
+            else:  # it has no cache, so these are cold builds
+                rows["another folder"] = rows["after the others"] = cold
+            project.edit_kernel(folder)
+            rows["kernel edited"] = measure(folder, variables)
+    return [{"case": case, **row} for case, row in rows.items()]
+
+
+def after_others(name: str, targets: int, builder: str, options: argparse.Namespace) -> list[Row]:
+    """Build one input with all that the other inputs' builds have cached."""
+    if not (builder == "ours" and name in INPUTS and targets in options.rebuilds):
+        return []
+    with tempfile.TemporaryDirectory() as top:
+        for cache in options.caches.glob(f"{targets}-*"):
+            if cache.name != f"{targets}-{name}":
+                shutil.copytree(cache, Path(top, "cache"), dirs_exist_ok=True)
+        write_project(ALL[name], builder, Path(top, "new"), options.downloads)
+        row = measure(Path(top, "new"), environment(Path(top, "cache"), targets))
+    return [{"case": "after the others", **row}]
 
 
 def report(rows: list[Row]) -> None:
@@ -110,13 +133,13 @@ def report(rows: list[Row]) -> None:
     print("|---" * 9 + "|")
     for case, targets in dict.fromkeys(key[:2] for key in by_key):
         ratios = []
-        for name in (*INPUTS, *CONTROLS):
+        for name in ALL:
             theirs, ours = (by_key.get((case, targets, name, builder)) for builder in BUILDERS)
             if theirs and ours:
                 pairs = [(theirs[what], ours[what]) for what in ("wall", "cpu", "memory")]
                 cells = " | ".join(f"{a:.1f} / {b:.1f} | {a / b:.1f}" for a, b in pairs)
                 print(f"| {case} | {targets} | {name} | {cells} |")
-                ratios += [[a / b for a, b in pairs]] if name in INPUTS else []
+                ratios += [[a / b for a, b in pairs]] if name not in CONTROLS else []
         if ratios:
             means = " | ".join(
                 f" | **{geometric_mean(each):.1f}**" for each in zip(*ratios, strict=True)
@@ -126,9 +149,8 @@ def report(rows: list[Row]) -> None:
 
 
 def main() -> None:
-    names = [*INPUTS, *CONTROLS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--inputs", nargs="*", choices=names, default=names)
+    parser.add_argument("--inputs", nargs="*", choices=ALL, default=list(INPUTS))
     parser.add_argument("--targets", nargs="+", type=int, choices=TARGETS, default=[1, 6])
     parser.add_argument(
         "--rebuilds",
@@ -138,19 +160,24 @@ def main() -> None:
         help="target counts at which to time rebuilds",
     )
     parser.add_argument("--builders", nargs="+", choices=BUILDERS, default=list(BUILDERS))
+    parser.add_argument("--at-once", type=int, default=1, help="inputs to build side by side")
     parser.add_argument("--downloads", type=Path, default=Path("build/downloads"))
     parser.add_argument("--results", type=Path, help="add to this file, and report all that it has")
     options = parser.parse_args()
     saved = options.results and options.results.exists()
     rows: list[Row] = json.loads(options.results.read_text()) if saved else []
-    for targets in options.targets:
-        for name in options.inputs:
-            for builder in options.builders:
-                for row in run_cases(name, targets, builder, options):
+    with tempfile.TemporaryDirectory() as caches, ThreadPoolExecutor(options.at_once) as pool:
+        options.caches = Path(caches)
+        for targets, builder, cases in product(
+            options.targets, options.builders, (run_cases, after_others)
+        ):
+            run = partial(cases, targets=targets, builder=builder, options=options)
+            for name, found in zip(options.inputs, pool.map(run, options.inputs), strict=True):
+                for row in found:
                     rows.append({"input": name, "targets": targets, "builder": builder, **row})
                     print(rows[-1], file=sys.stderr, flush=True)
-                    if options.results:
-                        options.results.write_text(json.dumps(rows, indent=1))
+                if options.results:
+                    options.results.write_text(json.dumps(rows, indent=1))
     report(rows)
 
 

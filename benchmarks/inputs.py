@@ -40,9 +40,11 @@ class Sdist:
 class Input:
     extensions: dict[str, list[str]]
     # In the CUDA source, the first `old` is inside a kernel's body.
-    kernel_edit: tuple[str, str]
+    kernel_edit: tuple[str, str] = ("", "")
     sdist: Sdist | None = None
     text: str = ""
+    # The sdist's folders that are searched for headers. They keep their place, and hold the source.
+    folders: tuple[str, ...] = ()
     cxx_flags: list[str] = field(default_factory=list)
     nvcc_flags: list[str] = field(default_factory=list)
 
@@ -59,8 +61,11 @@ class Input:
         else:
             with tarfile.open(fileobj=io.BytesIO(self.sdist.read(downloads))) as archive:
                 for member in archive:
-                    name = Path(member.name).name
-                    if name in self.sources and (file := archive.extractfile(member)):
+                    path = member.name.partition("/")[2]
+                    name = path if self.folders else Path(path).name
+                    is_wanted = name in self.sources or name.startswith(self.folders)
+                    if is_wanted and ".." not in name and (file := archive.extractfile(member)):
+                        (folder / name).parent.mkdir(parents=True, exist_ok=True)
                         (folder / name).write_bytes(file.read())
 
     def edit_kernel(self, folder: Path) -> None:
@@ -97,6 +102,47 @@ INPUTS = {
             "416a7dd2ab88332b27e98318d7fb2e0243b9fb6f1fffcf77760d63103d70dd04",
         ),
         cxx_flags=["-fopenmp", "-ffast-math"],
+    ),
+}
+# The flags that all three projects give.
+_HEAVY_FLAGS = [
+    *("-O3", "--use_fast_math", "--expt-relaxed-constexpr", "--expt-extended-lambda"),
+    *(
+        f"-U__CUDA_NO_{name}__"
+        for name in ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS")
+    ),
+]
+# Their time goes into optimising many instances of a kernel.
+HEAVY = {
+    "causal-conv1d": Input(
+        {"heavy": ["csrc/causal_conv1d_bwd.cu"]},
+        sdist=Sdist(
+            "causal-conv1d",
+            "1.7.0",
+            "3202758494eaa7b597ce1c282dfa188889506bfcb92cad3c407d26736bfcd32b",
+        ),
+        folders=("csrc",),
+        nvcc_flags=[*_HEAVY_FLAGS, "-lineinfo"],
+    ),
+    "mamba-ssm": Input(
+        {"heavy": ["csrc/selective_scan/selective_scan_fwd_fp16.cu"]},
+        sdist=Sdist(
+            "mamba-ssm",
+            "2.3.2.post1",
+            "104cc47e9101e5401a675fa2b784f2952b9b037f3b1dd83b5ac544394e95d028",
+        ),
+        folders=("csrc/selective_scan",),
+        nvcc_flags=[*_HEAVY_FLAGS, "-lineinfo"],
+    ),
+    "flash-attn": Input(
+        {"heavy": ["csrc/flash_attn/src/flash_fwd_hdim64_fp16_causal_sm80.cu"]},
+        sdist=Sdist(
+            "flash-attn",
+            "2.8.3.post2",
+            "d0f9f0b08a986cdeadbffcf5ec8b3a8f514366c68ad1853d3ab061bc83cc340b",
+        ),
+        folders=("csrc/flash_attn/src", "csrc/cutlass/include"),
+        nvcc_flags=[*_HEAVY_FLAGS, "-U__CUDA_NO_HALF2_OPERATORS__"],
     ),
 }
 # The fast path can't help these. They show what it costs.

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -68,11 +69,15 @@ def chamferdist(source: Path) -> None:
 
 
 def spatial_correlation_sampler(source: Path) -> None:
-    from spatial_correlation_sampler import spatial_correlation_sample
+    # The Python code of 0.1.0 has a kind of autograd function that torch has removed.
+    import spatial_correlation_sampler_backend as backend
 
-    same_on_both(
-        lambda a, b: spatial_correlation_sample(a, b, 3, 5, 1, 1), *torch.rand(2, 2, 4, 12, 11)
-    )
+    dilation = (1, 1) * (version("spatial-correlation-sampler") != "0.1.0")
+    sizes, results = (3, 3, 5, 5, 1, 1, *dilation, 1, 1, 1, 1), []
+    for a, b in ((pair := torch.rand(2, 2, 4, 12, 11)), pair.cuda()):
+        output = backend.forward(a, b, *sizes)
+        results.append([each.cpu() for each in (output, *backend.backward(a, b, output, *sizes))])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
 
 
 def torch_scatter(source: Path) -> None:
