@@ -125,7 +125,9 @@ class Project:
         if not any(map(metadata.uses_torch, self.extensions)):
             return
         static = pyproject.static_dependencies()
-        if static is not None and not torch_among(static):
+        # An install calls three hooks, and one warning is enough.
+        is_last_hook = self.purpose not in (Purpose.REQUIREMENTS, Purpose.METADATA)
+        if is_last_hook and static is not None and not torch_among(static):
             self.context.reporter.warn(
                 "uv takes project.dependencies as they are written, so it won't install torch\n"
                 '  fix:  add "torch" to them in pyproject.toml'

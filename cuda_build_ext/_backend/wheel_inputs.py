@@ -20,6 +20,7 @@ from setuptools import Extension, errors
 from .._cache.store import digest_of
 from .._config.environment import Environment
 from .._config.read import read_settings
+from .._config.settings import FLAG_SETTINGS
 from .._context import BuildContext
 from .._model.compiler_command import split_command
 from .._model.errors import BuildError
@@ -98,7 +99,7 @@ def _hash(distribution: Any, context: BuildContext) -> WheelInputs:
         variables,
         context.framework and context.framework.nvcc_flags,
         [settings.import_check, settings.force_archs, declared.archs, declared.min_cuda],
-        [settings.debug, settings.lineinfo, settings.compress],
+        [name for name in FLAG_SETTINGS if getattr(settings, name)],
     ]
     files = {path: file_digest(path) for path in map(os.path.relpath, paths)}
     return WheelInputs(files, digest_of(_portable(options)))

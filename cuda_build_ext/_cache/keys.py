@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .._config.environment import Environment
-from .._config.settings import Settings
+from .._config.settings import FLAG_SETTINGS, Settings
 from .._version import __version__
 from .store import digest_of
 
@@ -40,9 +40,10 @@ TOOL_VARIABLES = "CUDA_HOME CUDA_PATH CUDACXX CC CXX NVCC_CCBIN LIBRARY_PATH".sp
 _FLAG_VARIABLES = """
     CFLAGS CXXFLAGS LDFLAGS NVCC_PREPEND_FLAGS NVCC_APPEND_FLAGS CUDNN_HOME CUDNN_PATH CUDA_INC_PATH
 """.split()
-_SETTINGS_IN_KEY = """
-    fast fast_unchecked verify strict min_cuda force_archs debug lineinfo compress
-""".split()
+_SETTINGS_IN_KEY = [
+    *"fast fast_unchecked verify strict min_cuda force_archs".split(),
+    *FLAG_SETTINGS,
+]
 
 
 class Key(NamedTuple):

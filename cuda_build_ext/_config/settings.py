@@ -9,6 +9,7 @@ from .._model.release import Release
 from .tables import ARCHS, RELEASE, SECONDS, SIZE, SWITCH, TEXT, key, read_table
 
 VARIABLE_PREFIX = "CUDA_BUILD_EXT_"
+FLAG_SETTINGS = ("debug", "lineinfo", "compress", "split_compile")  # their flags change a binary
 
 
 @dataclass(frozen=True, eq=False, repr=False)  # generating these would slow a warm JIT load
@@ -33,6 +34,9 @@ class Settings:
     debug: bool = key(False, SWITCH, "Compile with `-g -O0`, and kernels with `-G`.")
     lineinfo: bool = key(False, SWITCH, "Give kernels line numbers, for ncu and compute-sanitizer.")
     compress: bool = key(False, SWITCH, "With CUDA 13, compress device code for size.")
+    split_compile: bool = key(
+        False, SWITCH, "Optimise a source's kernels on 8 threads. Their machine code can change."
+    )
     resources: bool = key(False, SWITCH, "Print each kernel's registers, spills and shared memory.")
     ptx: str | None = key(None, TEXT, "Sources whose PTX to write out, with `:` between them.")
     sass: str | None = key(None, TEXT, "Sources whose machine code to write out, likewise.")

@@ -76,13 +76,16 @@ def stable_abi_floor(flags: Sequence[str], torch: Framework) -> Release | None:
 
 
 def with_settings(spec: ExtensionSpec, settings: Settings, cuda: Release | None) -> ExtensionSpec:
-    """Add the flags of `debug`, `lineinfo`, `resources` and `compress`, which win over its own."""
+    """Add the flags that settings such as `debug` stand for, which win over its own."""
     host = ("-g", "-O0") if settings.debug else ()
     added = [*host, "-G"] if settings.debug else ["-lineinfo"] * settings.lineinfo
     added += ["-Xptxas=--verbose"] * settings.resources
     # Only CUDA 13 is sure to run on a driver that can unpack this.
     if settings.compress and cuda and cuda.major >= 13:
         added += ["-Xfatbin=-compress-all", "--compress-mode=size"]
+    # The number is fixed, so that the binary doesn't depend on this machine's cores.
+    if settings.split_compile and cuda and cuda >= Release(12, 1) and not settings.debug:
+        added.append("--split-compile=8")
     flags = spec.nvcc_flags
     if settings.debug:  # nvcc refuses or warns of a second level, and of line numbers beside -G
         replaced = ("-O", "-lineinfo", "--generate-line-info", "-G", "-g")

@@ -18,7 +18,7 @@ from setuptools.extension import Library
 from .. import _pipeline as pipeline
 from .._cache.manifest import Manifest
 from .._config.read import exported
-from .._config.settings import Settings
+from .._config.settings import FLAG_SETTINGS, Settings
 from .._config.tables import key_names, unknown_key
 from .._context import BuildContext, current_context
 from .._model.errors import BuildError
@@ -204,9 +204,10 @@ class BuildExtension(LibraryFiles, build_ext):
             self._build_together(ours)
 
     def _hand_over(self, extension: Extension, changes: torch_fallback.Changes) -> None:
-        for name in ("debug", "lineinfo", "compress", "resources", "ptx", "sass"):
+        for name in (*FLAG_SETTINGS, "resources", "ptx", "sass"):
             if getattr(self.context.settings, name):
-                self.context.reporter.warn(f"torch's builder ignores the setting {name}")
+                spelled = name.replace("_", "-")
+                self.context.reporter.warn(f"torch's builder ignores the setting {spelled}")
         forwarders, build = self._watch.forwarders, super().build_extension
         torch_fallback.build(self, extension, changes, forwarders, build)
         self.built[extension.name] = None

@@ -140,6 +140,15 @@ def test_compress_makes_the_device_code_smaller_and_keeps_it(project):
     assert sizes[1] < sizes[0] and code[0] and code[0] == code[1]
 
 
+def test_split_compile_reaches_cicc_only_when_it_is_set(project):
+    project.cuda(REPORTED)
+    for value in ("false", "true"):
+        output = project.build(CUDA_BUILD_EXT_SPLIT_COMPILE=value, CUDA_BUILD_EXT_VERIFY=1)
+        cicc = [line for line in output.splitlines() if "/cicc " in line]
+        assert cicc and all(("split-compile" in line) == (value == "true") for line in cicc)
+        assert "verified a.cu" in output
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
