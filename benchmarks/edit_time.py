@@ -20,7 +20,7 @@ def measure(top: Path, options: list[str]) -> tuple[float, float]:
     """The median seconds of an import after an edit, and of one with nothing to do."""
     folder, variables = top / "demo", environment(top / "cache", 1)
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # as with any installed package
-    subprocess.check_output([*TOOL, "init", folder, *options])
+    subprocess.run([*TOOL, "init", folder, *options], check=True, capture_output=True)
     run = partial(subprocess.check_output, cwd=folder, env=variables, stderr=subprocess.DEVNULL)
     run([*TOOL, "build"])
     source, start = folder / "csrc" / "axpy.cu", "if (i < count)"

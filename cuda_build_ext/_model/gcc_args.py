@@ -11,6 +11,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+# Warnings about one statement, which doesn't read differently when unused declarations are gone.
+STABLE_WARNINGS = "format|return-type|implicit-function|date-time|missing-field-initializers"
+
 
 class Trait(enum.Flag):
     """What an option does, as far as a build must know."""
@@ -72,7 +75,7 @@ _TABLE = {
     r"-(?:include|imacros) .*": Trait.PREPROCESSOR | Trait.FORCED_INCLUDE | Trait.FAST,
     r"-[DUA] .*|-fmacro-prefix-map=.*": Trait.PREPROCESSOR | Trait.FAST,
     r"-g(?!0$|no-|record-gcc-switches|encode).*|--debug": Trait.DEBUG_INFO,
-    r"-Werror(?!=(?:format|return-type|implicit-function|date-time)).*": Trait.WERROR,
+    rf"-Werror(?!=(?:{STABLE_WARNINGS})).*": Trait.WERROR,
     r"--?pedantic-errors": Trait.WERROR,
     r".*=native|-x .*|-Xassembler .*|-fplugin.*|-fsanitize.*list=.*": Trait.LOCAL,
     r"""@.* | .*__(?:DATE|TIME|TIMESTAMP)__.* | -M[MDFTQ]*(?:\ .*)? | --?(?:save-temps|time)(?:=.*)?

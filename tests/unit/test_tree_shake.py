@@ -266,6 +266,7 @@ def test_assembly_for_aarch64_exports_with_another_directive():
     [
         ("auto id = c10::get_type_index<int>();", "the spelling of a type"),
         ("auto size = sizeof(__PRETTY_FUNCTION__);", "other than in a message"),
+        ("bool f(bool b) { return (b && __PRETTY_FUNCTION__[9]); }", "other than in a message"),
         ("auto here = std::source_location::current();", "column numbers"),
         ('#pragma GCC diagnostic error "-Wunused"', "errors of warnings"),
     ],
@@ -273,3 +274,14 @@ def test_assembly_for_aarch64_exports_with_another_directive():
 def test_code_that_could_tell_the_difference_is_refused(user, reason, tmp_path):
     with pytest.raises(UnreadableError, match=reason):
         shaken(tmp_path, "", user)
+
+
+@pytest.mark.parametrize(
+    "user",
+    [
+        "#include <cassert>\nvoid f() { assert(0 && __PRETTY_FUNCTION__); }",
+        '#pragma GCC diagnostic error "-Wmissing-field-initializers"',
+    ],
+)
+def test_what_cutlass_writes_is_not_refused(user, tmp_path):
+    assert "unused_member" not in shaken(tmp_path, "", user)[1].unit

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from ..._cache.store import digest_of
+from ..._model.gcc_args import STABLE_WARNINGS
 from ..folders import Folders
 from . import parser, regions
 from .editing import replaced
@@ -30,7 +31,9 @@ _REFUSED = {
         "it uses the spelling of a type, which can change"
     ),
 }
-_WARNING_AS_ERROR = re.compile(r"\n#pragma\s+(?:GCC\s+diagnostic\s+|(?:nv_)?diag_)error")
+_WARNING_AS_ERROR = re.compile(
+    rf'\n#pragma\s+(?:GCC\s+diagnostic\s+|(?:nv_)?diag_)error(?!\s+"-W(?:{STABLE_WARNINGS}))'
+)
 _MESSAGE = re.compile(r"assert|printf|<<|[Ee]rror|[Ll]og|[Cc]heck|\bthrow\b|\(void\)")
 
 
@@ -140,7 +143,8 @@ def _refuse_if_it_could_tell(user_code: str) -> None:
     for pattern, why in _REFUSED.items():
         if re.search(pattern, user_code):
             raise UnreadableError(why)
-    for use in re.finditer(r"__PRETTY_FUNCTION__", user_code):
+    # As an operand of `&&` it is just true. CUTLASS writes `assert(0 && __PRETTY_FUNCTION__)`.
+    for use in re.finditer(r"__PRETTY_FUNCTION__(?!(?<=&& .{19})\s*\))", user_code):
         statement = re.split(r"[;{}]", user_code[max(0, use.start() - 2000) : use.start()])[-1]
         if not _MESSAGE.search(statement):
             raise UnreadableError("it uses __PRETTY_FUNCTION__ other than in a message")
