@@ -1,9 +1,11 @@
 """One wheel for several releases of torch. Small stand-ins for torch tell the builds apart."""
 
 import json
+import os
 import shutil
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from index import SOURCE, small_torch
@@ -163,6 +165,22 @@ def test_the_samples_merged_for_three_releases_of_the_real_torch(tmp_path, tmp_p
     run([*TOOL, "merge", "-o", tmp_path / "dist", *tmp_path.glob("separate/*")])
     (merged,) = tmp_path.glob("dist/*")
     run([sys.executable, "-m", "twine", "check", "--strict", merged])
+    # auditwheel refuses a tag that a library is too new for. torch brings what is excluded.
+    audit = [sys.executable, "-m", "auditwheel", "repair", "-w", tmp_path / "audited", merged]
+    audit += [
+        "--only-plat",
+        "--exclude",
+        "libtorch*",
+        "--exclude",
+        "libc10*",
+        "--exclude",
+        "libcu*",
+    ]
+    with_patchelf = clean_environment(PATH=f"{Path(sys.executable).parent}:{os.defpath}")
+    for tag in merged.stem.split("-")[-1].split("."):
+        run([*audit, "--plat", tag], env=with_patchelf)
+    too_old = run([*audit, "--plat", "manylinux_2_17_x86_64"], ok=False, env=with_patchelf)
+    assert "too-recent versioned symbols" in too_old
     env = clean_environment(PYTHONPATH=unpacked(merged, tmp_path / "site"))
     tests = shutil.copytree(REPOSITORY / "sample_ext/tests", tmp_path / "tests")
     for python in served:
