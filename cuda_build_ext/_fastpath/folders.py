@@ -12,6 +12,12 @@ from functools import cached_property
 from .._model.toolchain import Compiler, Framework, Toolkit
 
 _GCCS_OWN = re.compile(r"/c\+\+/|/lib\w*/gcc/")
+# The headers of libc that a source may include itself, before the standard library builds on them.
+_LIBC = """
+    alloca assert ctype endian errno fcntl fenv inttypes limits locale math pthread sched semaphore
+    setjmp signal stdint stdio stdlib string strings time uchar unistd wchar wctype
+    sys/select sys/stat sys/time sys/types
+""".split()
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ def find_folders(
             os.path.join(path, "cuda_runtime.h") if os.path.realpath(path) in open_to_all else path
             for path in cuda
         ),
+        *(os.path.join(path, f"{name}.h") for path in shared for name in _LIBC),
         os.path.join(python, "Python.h"),
     )
     return Folders(

@@ -85,6 +85,14 @@ def test_host_code_that_calls_a_device_function_gets_nvccs_error(source, project
         Mini(project, HEADER).build(source, nvcc_flags=["-O2"])
 
 
+@pytest.mark.parametrize("header", ["stdio.h", pytest.param("pthread.h", marks=slow)])
+def test_a_header_of_libc_may_come_before_the_standard_librarys(header, project):
+    source = f"#include <{header}>\n#include <iostream>\n{kernel()}"
+    output = Mini(project, HEADER).build(source, verify=True)
+    assert "cuda-only.ii" in output and WHOLE not in output
+    assert VERIFIED in output
+
+
 def test_a_device_definition_that_a_prototype_gives_the_host_keeps_its_body(project):
     source = (
         "inline __host__ __device__ int f(int); inline __device__ int f(int x) { return x + 1; }"
