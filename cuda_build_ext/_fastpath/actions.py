@@ -22,10 +22,10 @@ _HEAVY_PTX = 500_000  # bytes
 LITTLE_COLLECTING = ("--param", "ggc-min-heapsize=786432")
 
 
-def preprocess(context: FastContext, runner: CommandRunner, argv: Argv, pass_name: str) -> bool:
-    """Preprocess with the real headers, and tree-shake the result in place. Says if it shrank."""
+def preprocess(context: FastContext, runner: CommandRunner, argv: Argv, pass_name: str) -> None:
+    """Preprocess with the real headers, and tree-shake the result in place."""
     run_preprocessor(context, runner, argv, pass_name)
-    return shake_file(context, runner, value_after(argv, "-o"), pass_name)
+    shake_file(context, runner, value_after(argv, "-o"), pass_name, empties=pass_name != "host")
 
 
 def run_preprocessor(
@@ -43,8 +43,16 @@ def has_torch(unit: str) -> bool:
     return "namespace c10" in unit or "namespace pybind11" in unit
 
 
-def shake_file(context: FastContext, runner: CommandRunner, path: str, pass_name: str) -> bool:
-    """Tree-shake a preprocessed file in place. Says if it shrank."""
+def shake_file(
+    context: FastContext,
+    runner: CommandRunner,
+    path: str,
+    pass_name: str,
+    *,
+    empties: bool,
+    into: str = "",
+) -> bool:
+    """Tree-shake a preprocessed file, in place or `into` another. Says if it shrank."""
     unit = Path(path).read_bytes().decode("latin-1")
     if not has_torch(unit):
         return False
@@ -57,6 +65,7 @@ def shake_file(context: FastContext, runner: CommandRunner, path: str, pass_name
             unit,
             context.headers,
             for_device=pass_name != "host",
+            empties=empties,
             memo=partial(memoised, context, runner),
         )
     except UnreadableError as why:
@@ -65,7 +74,7 @@ def shake_file(context: FastContext, runner: CommandRunner, path: str, pass_name
         )
         return False
     safety_checks.note_removed(context, pass_name, shaken)
-    Path(path).write_bytes(shaken.unit.encode("latin-1"))
+    Path(into or path).write_bytes(shaken.unit.encode("latin-1"))
     return shaken.unit != unit
 
 

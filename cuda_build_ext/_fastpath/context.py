@@ -14,6 +14,7 @@ from .folders import Folders
 SHAKEN = "unit.ii"  # a C++ source's translation unit, tree-shaken
 BINDING = "binding.s"  # a generated binding's assembly, with its names filled in
 PREFIX_SUFFIX = ".prefix"  # of the files in which the cache and the passes hand each other a prefix
+_WARNS_OF_STAND_INS = re.compile(r"-W(?:extra|unused-parameter|\S*noreturn)?(?![\w,-])")
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ class FastContext:
     def uses_sccache(self) -> bool:
         """Only sccache can run nvcc's own tools. Other launchers get the host compiles alone."""
         return self.launcher is not None and self.launcher.kind == "sccache"
+
+    @property
+    def may_empty_bodies(self) -> bool:
+        """Whether a host compile may leave out bodies. It can't be repeated through a launcher."""
+        return self.launcher is None and not any(map(_WARNS_OF_STAND_INS.search, self.argv))
 
     def aliases(self) -> dict[str, str]:
         """Names for the installed headers' folders that are the same for every launcher's user."""

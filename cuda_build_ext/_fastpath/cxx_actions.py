@@ -4,35 +4,50 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from .._steps.diagnostics import has_error
 from .._steps.runner import CommandRunner, StepFailedError
-from . import actions, launcher_actions, safety_checks
+from . import actions, launcher_actions, left_out, safety_checks
 from .binding import MODULE, read_binding
 from .context import BINDING, SHAKEN, FastContext
+from .dry_run import Argv
 from .step_cache import run_cached
 
+_DIRECTIVES_ONLY = "directives-only.ii"
+_ORIGINAL = "original.ii"
 _UNEXPANDED = ("-x", "c++", "-fpreprocessed", "-fdirectives-only")
 
 
-def preprocess(context: FastContext, runner: CommandRunner) -> bool:
-    """Write the translation unit, tree-shaken if it can be. Says if it shrank."""
-    *compiler, _, source = context.argv
-    argv = (*compiler, "-E", source, "-o", context.path(SHAKEN))
-    return actions.preprocess(context, runner, argv, "host")
+def preprocess(context: FastContext, runner: CommandRunner) -> None:
+    """Write the translation unit for a launcher, tree-shaken if it can be."""
+    actions.preprocess(context, runner, _preprocessor(context), "host")
+
+
+def _preprocessor(context: FastContext) -> Argv:
+    return (*context.argv[:-2], "-E", context.source, "-o", context.path(SHAKEN))
 
 
 def compile_here(context: FastContext, runner: CommandRunner) -> None:
+    if _compile_binding(context, runner):
+        assemble = ["-c", "-x", "assembler", context.path(BINDING), "-o", context.object]
+        runner.run([*context.argv[:-2], *assemble])
+    else:
+        left_out.with_second_try(context, runner, partial(_compile_source, context, runner))
+    safety_checks.require_complete(context, runner)
+
+
+def _compile_source(context: FastContext, runner: CommandRunner, empties: bool) -> None:
     """Compile the source as it was written, wherever that gives the tree-shaken tokens."""
     *compiler, _, source = context.argv
     argv = [*compiler, *actions.LITTLE_COLLECTING, "-o", context.object, "-c"]
-    if _compile_binding(context, runner):
-        runner.run(
-            [*compiler, "-c", "-x", "assembler", context.path(BINDING), "-o", context.object]
-        )
-    elif not preprocess(context, runner):
+    Path(context.path(_ORIGINAL)).unlink(missing_ok=True)
+    actions.run_preprocessor(context, runner, _preprocessor(context), "host")
+    if actions.has_torch(_shaken_unit(context)):
+        runner.in_background(partial(_write_unexpanded, context, runner))
+    if not actions.shake_file(context, runner, context.path(SHAKEN), "host", empties=empties):
         runner.result.output = ""  # the preprocessor's warnings are about to be repeated
         runner.run([*argv, source])
     elif (original := _write_original(context, runner)) and _is_same(context, runner, original):
@@ -40,7 +55,8 @@ def compile_here(context: FastContext, runner: CommandRunner) -> None:
     else:  # as when both torch and the source count with __COUNTER__
         with _restating_diagnostics(context, runner):
             runner.run([*argv, context.path(SHAKEN)])
-    safety_checks.require_complete(context, runner)
+    if empties:
+        safety_checks.require_bodies_in_object(context, runner)
 
 
 def _compile_binding(context: FastContext, runner: CommandRunner) -> bool:
@@ -52,15 +68,20 @@ def _compile_binding(context: FastContext, runner: CommandRunner) -> bool:
     unit, assembly = Path(context.path(SHAKEN)), Path(context.path(BINDING))
     renamed = ("-UTORCH_EXTENSION_NAME", f"-DTORCH_EXTENSION_NAME={MODULE}")
     argv = (*compiler, *renamed, "-E", source, "-o", str(unit))
-    with contextlib.suppress(StepFailedError):
+
+    def compile_it(argv: Sequence[str]) -> None:
+        runner.run(argv)
+        safety_checks.require_bodies_in_assembly(context, runner, str(assembly))
+
+    with contextlib.suppress(StepFailedError, left_out.WrongGuessError):
         actions.run_preprocessor(context, runner, argv, "host")
         generic = binding.with_placeholders(_shaken_unit(context), context.headers)
         if generic and not runner.result.output:
             unit.write_bytes(generic.encode("latin-1"))
-            actions.shake_file(context, runner, str(unit), "host")
+            actions.shake_file(context, runner, str(unit), "host", empties=context.may_empty_bodies)
             flags = [flag for flag in compiler if not flag.startswith("-DTORCH_EXTENSION_NAME=")]
             argv = (*flags, *actions.LITTLE_COLLECTING, "-S", str(unit), "-o", str(assembly))
-            run_cached(context, runner, argv, unit.read_bytes(), [str(assembly)], runner.run)
+            run_cached(context, runner, argv, unit.read_bytes(), [str(assembly)], compile_it)
             if not runner.result.output:
                 assembly.write_text(binding.with_names(assembly.read_text("latin-1")), "latin-1")
                 return True
@@ -96,15 +117,24 @@ def _write_original(context: FastContext, runner: CommandRunner) -> str | None:
     """Write the unit with the source's own text in it, and return its path."""
     from .tree_shake.original_text import with_original_text
 
-    *compiler, _, source = context.argv
-    path = Path(context.path("original.ii"))
+    path, given = Path(context.path(_ORIGINAL)), Path(context.path(_DIRECTIVES_ONLY))
     if not path.exists():
-        status, unexpanded, _ = runner.run_aside([*compiler, "-E", "-fdirectives-only", source])
-        if status:  # GCC refuses some uses of __COUNTER__ in this mode
+        runner.wait_for_background()
+        if not (given.exists() or _write_unexpanded(context, runner)):
             return None
+        unexpanded = given.read_bytes().decode("latin-1")
         shaken = context.with_real_paths(_shaken_unit(context))
         path.write_bytes(with_original_text(shaken, unexpanded, context.headers).encode("latin-1"))
     return str(path)
+
+
+def _write_unexpanded(context: FastContext, runner: CommandRunner) -> bool:
+    """Resolve only `#include` and `#if`. That fails for some uses of `__COUNTER__`."""
+    path = context.path(_DIRECTIVES_ONLY)
+    argv = [*context.argv[:-2], "-E", "-fdirectives-only", context.source, "-o", f"{path}.part"]
+    if runner.run_aside(argv)[0] == 0:
+        os.rename(f"{path}.part", path)
+    return os.path.exists(path)
 
 
 def _is_same(context: FastContext, runner: CommandRunner, original: str) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from .._steps import launcher
 from .._steps.outputs import require_whole
 from .._steps.runner import CommandRunner
-from . import safety_checks
+from . import left_out, safety_checks
 from .context import SHAKEN, FastContext
 from .dry_run import NvccSteps, value_after
 
@@ -48,6 +48,7 @@ def join(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> None:
     """Make one translation unit of the host half and the finished device code."""
     runner.run(nvcc.fatbinary)
     require_whole(runner, [nvcc.fatbinary_output("--embedded-fatbin")])
+    left_out.mark_generic_launches(runner, nvcc.host_source)
     preprocess = [*nvcc.host_compiler, *context.macro_prefix_maps(), "-E", nvcc.host_source]
     runner.run([*preprocess, "-o", context.path(SHAKEN)])
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from .._probe.elf import SHT_SYMTAB, read_elf
 from .._steps.diagnostics import first_error, located_error
 from .._steps.runner import CommandRunner, StepFailedError
+from . import left_out
 from .context import FastContext
 
 if TYPE_CHECKING:
@@ -34,12 +35,20 @@ _PASSING_CAUSE = re.compile(r"No space left|quota|memory|Too many open|Input/out
 _LEFT_OUT = "a definition that this file needs was left out"
 
 
-def note_removed(context: FastContext, pass_name: str, shaken: TreeShakeResult) -> None:
+def notes_file(context: FastContext, pass_name: str) -> str:
+    return context.path(f"{pass_name}.names")
+
+
+def note_removed(context: FastContext, pass_name: str, shaken: TreeShakeResult | None) -> None:
     """Leave the names of what was removed in the source's folder, for its other steps."""
-    noted = {"names": list(shaken.removed_names), "definitions": list(shaken.removed_definitions)}
-    staged = Path(context.path(f"{pass_name}.names.part"))
+    noted = {"names": list(shaken.removed_names)} if shaken else {}
+    if shaken and pass_name == "host":
+        noted.update(
+            definitions=list(shaken.removed_definitions), declared_only=list(shaken.declared_only)
+        )
+    staged = Path(f"{notes_file(context, pass_name)}.part")
     staged.write_text(json.dumps(noted))
-    staged.rename(context.path(f"{pass_name}.names"))
+    staged.rename(notes_file(context, pass_name))
 
 
 def was_tree_shaken(folder: str) -> bool:
@@ -54,7 +63,7 @@ def has_listed_inputs(depfiles: Sequence[str]) -> bool:
 
 def _noted(context: FastContext, which: str) -> set[str]:
     notes = Path(context.folder).glob("*.names")
-    return {name for note in notes for name in json.loads(note.read_text())[which]}
+    return {name for note in notes for name in json.loads(note.read_text()).get(which, ())}
 
 
 @contextmanager
@@ -107,14 +116,33 @@ def require_no_missing_definition(runner: CommandRunner) -> None:
         raise runner.failure(_LEFT_OUT)
 
 
+def require_bodies_in_object(context: FastContext, runner: CommandRunner) -> None:
+    _require_bodies(context, runner, _undefined_symbols(context))
+
+
+def require_bodies_in_assembly(context: FastContext, runner: CommandRunner, path: str) -> None:
+    _require_bodies(context, runner, left_out.undefined_in(Path(path).read_text("latin-1")))
+
+
+def _require_bodies(context: FastContext, runner: CommandRunner, undefined: set[str]) -> None:
+    if was_tree_shaken(context.folder):
+        left_out.require_bodies(undefined, _noted(context, "declared_only"), runner.result.output)
+
+
+def _undefined_symbols(context: FastContext) -> set[str]:
+    return {s.name for s in read_elf(context.object).symbols(SHT_SYMTAB) if not s.section}
+
+
 def require_complete(context: FastContext, runner: CommandRunner) -> None:
     """A body that was removed in error would leave an undefined symbol, found only at import."""
+    undefined = _undefined_symbols(context)
+    if left_out.KERNEL in undefined:
+        raise runner.failure(f"{_LEFT_OUT}: an instance of a template kernel")
     removed = _noted(context, "definitions")
     if not removed:
         return
     require_no_missing_definition(runner)
-    symbols = read_elf(context.object).symbols(SHT_SYMTAB)
-    suspects = {s.name for s in symbols if not s.section and _home_and_name(s.name) in removed}
+    suspects = {name for name in undefined if _home_and_name(name) in removed}
     libraries = [
         path
         for name in ("libc10*.so", "libtorch_python.so", "libtorch_cpu.so", "libtorch_*.so")

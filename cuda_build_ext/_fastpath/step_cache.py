@@ -27,20 +27,19 @@ def run_cached(
     outputs: Sequence[str],
     run: Callable[[Sequence[str]], object],
     *,
-    laid_out: bytes = b"",
+    layout: str = "",
 ) -> None:
     """Call `run(argv)`, unless the cache has its outputs for these arguments and `given` input.
 
-    `laid_out` is that input with its line numbers, if `given` lacks them. Warnings depend on it.
+    `layout` is a digest of that input with its line numbers, if `given` lacks them. Warnings
+    depend on it.
     """
     if context.step_cache is None:
         run(argv)
         require_whole(runner, outputs)
         return
     store = Store(context.step_cache[0])
-    given = given.replace(os.fsencode(context.folder), b"")
-    key = digest_of([context.step_cache[1], _lasting(argv, context.folder), digest_of(given)])
-    layout = digest_of(laid_out.replace(os.fsencode(context.folder), b""))
+    key = key_of(context, argv, given)
     entry = store.get("steps", key)
     if entry and (entry.about["layout"] == layout or not entry.about["output"]):
         offset = 0
@@ -56,6 +55,22 @@ def run_cached(
     made = [Path(path).read_bytes() for path in outputs]
     about = {"sizes": list(map(len, made)), "output": runner.result.output[already_printed:]}
     store.put("steps", key, {**about, "layout": layout}, b"".join(made))
+
+
+def key_of(context: FastContext, argv: Sequence[str], given: bytes) -> str:
+    """A digest of a command and its input, which is the same in any build folder."""
+    tools = context.step_cache and context.step_cache[1]
+    given = given.replace(os.fsencode(context.folder), b"")
+    return digest_of([tools, _lasting(argv, context.folder), digest_of(given)])
+
+
+def note(context: FastContext, key: str) -> None:
+    if context.step_cache:
+        Store(context.step_cache[0]).put("steps", key, {})
+
+
+def was_noted(context: FastContext, key: str) -> bool:
+    return bool(context.step_cache and Store(context.step_cache[0]).get("steps", key))
 
 
 def memoised(context: FastContext, runner: CommandRunner, key: object, make: Callable[[], T]) -> T:

@@ -18,7 +18,7 @@ from .._select.jobs import SHORT_PASS, WHOLE_PASS
 from .._steps.compile import WHOLE_PASS_WEIGHT, compile_argv
 from .._steps.runner import CommandRunner
 from .._steps.step import CompileSteps, Step
-from . import actions, cxx_actions, host_actions, launcher_actions, safety_checks
+from . import actions, cxx_actions, front_end, host_actions, launcher_actions, safety_checks
 from . import verify as verifying
 from .context import FastContext
 from .dry_run import DevicePass, NvccSteps, UnexpectedStepsError, parse_dry_run, value_after
@@ -149,8 +149,8 @@ def _cuda_steps(
 
 def _local_steps(graph: _Graph, nvcc: NvccSteps) -> None:
     """The host half is compiled while the device passes still run."""
-    front_end, writes_stubs = _local_passes(graph, nvcc)
-    graph.add("host", (host_actions.compile_host, nvcc), front_end, writes_stubs)
+    translated, writes_stubs = _local_passes(graph, nvcc)
+    graph.add("host", (host_actions.compile_host, nvcc), translated, writes_stubs)
     graph.add("assemble", (host_actions.assemble, nvcc), *graph.steps, weight=0.05)
 
 
@@ -164,12 +164,12 @@ def _sccache_steps(graph: _Graph, nvcc: NvccSteps) -> None:
     """Preprocessing and tree shaking stay here, and every compiler goes through sccache."""
     first = graph.add("tree shake", (actions.preprocess, nvcc.preprocess, "host"), weight=0.4)
     action = (launcher_actions.front_end, nvcc)
-    front_end = graph.add("front end", action, first, weight=0.6, is_remote=True)
+    translated = graph.add("front end", action, first, weight=0.6, is_remote=True)
     for device in nvcc.device_passes:
         preprocess = (actions.preprocess, device.preprocess, device.name)
         first = graph.add(f"tree shake {device.name}", preprocess, weight=0.4)
         cicc = (actions.run_cicc, device)
-        ptx = graph.add(device.name, cicc, first, front_end, weight=0.6, is_remote=True)
+        ptx = graph.add(device.name, cicc, first, translated, weight=0.6, is_remote=True)
         _add_ptxas(graph, device, ptx)
     _add_launched_host(graph, nvcc)
 
@@ -177,12 +177,12 @@ def _sccache_steps(graph: _Graph, nvcc: NvccSteps) -> None:
 def _local_passes(graph: _Graph, nvcc: NvccSteps) -> tuple[Step, Step]:
     """Add nvcc's passes. Returns the host pass, and the device pass that writes the stubs."""
     before = tuple(graph.steps)
-    front_end = graph.add("front end", (host_actions.front_end, nvcc), *before)
+    translated = graph.add("front end", (front_end.run, nvcc), *before)
     to_ptx = [
         _add_ptxas(graph, device, graph.add(device.name, (actions.make_ptx, device), *before))
         for device in nvcc.device_passes
     ]
-    return front_end, to_ptx[0]
+    return translated, to_ptx[0]
 
 
 def _add_ptxas(graph: _Graph, device: DevicePass, to_ptx: Step) -> Step:

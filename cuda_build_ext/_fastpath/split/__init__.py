@@ -48,16 +48,18 @@ class Split:
         return _PLACEHOLDER.sub(lambda found: self.host_code[int(found[1])], text)
 
 
-def split(unit: str, folders: Folders, *, allows_lambdas: bool, memo: Memo) -> Split:
-    """Tree-shake and split a host pass's unit. Raises `UnreadableError` if it can't be split."""
-    unit = cuda_declarations.without_device_bodies(unit, folders)
+def split(unit: str, folders: Folders, *, allows_lambdas: bool, empties: bool, memo: Memo) -> Split:
+    """Tree-shake and split a host pass's unit, as `without_device_bodies` has left it.
+
+    Raises `UnreadableError` if it can't be split.
+    """
     # The user's own text gives most reasons, and is quick to read.
     own = "".join(
         unit[r.start : r.end] for r in regions.split(unit, folders) if r.owner is Owner.USER
     )
     refusals.check_text(own, allows_lambdas=allows_lambdas)
     refusals.check_line_numbers(own)
-    shaken = tree_shake(unit, folders, memo=memo)
+    shaken = tree_shake(unit, folders, empties=empties, memo=memo)
     unit = shaken.unit
     code, parts = regions.mask(unit), regions.split(unit, folders)
     refusals.check_headers(unit, code, parts, allows_lambdas=allows_lambdas)

@@ -6,7 +6,6 @@ import functools
 import re
 from collections.abc import Set
 
-from ..tree_shake import parser
 from ..tree_shake.declaration import Declaration, Kind
 from ..tree_shake.references import References
 from ..tree_shake.symbol_table import Choices, SymbolTable
@@ -101,7 +100,7 @@ class _Search:
         code = self._table.code
         if found not in self._cuda:
             is_class = found.is_class and found.is_definition
-            functions = parser.member_functions(code, found) if is_class else [found]
+            functions = self._table.functions_of(found) if is_class else [found]
             self.needed[found] = [f for f in functions if f.body_start and not self._needs_body(f)]
         edges = [found.start, *(e for f in self.needed[found] for e in (f.body_start, f.end))]
         return " ".join(

@@ -12,8 +12,8 @@ from ..._cache.store import digest_of
 from ..._model.gcc_args import STABLE_WARNINGS
 from ..folders import Folders
 from . import parser, regions
+from .bodies import Bodies, symbol_pattern
 from .editing import replaced
-from .host_bodies import EMPTY_BODY, HostBodies
 from .reachability import Opened, Roots, Search
 from .references import References
 from .regions import Owner, Region, UnreadableError
@@ -56,13 +56,21 @@ class TreeShakeResult:
     removed_names: frozenset[str] = frozenset()
     # Each function that lost a body, as `HOME::NAME` with its innermost class or namespace.
     removed_definitions: frozenset[str] = frozenset()
+    # Patterns for the symbols of the functions that lost their definitions, and have no stand-in.
+    declared_only: frozenset[str] = frozenset()
 
 
 def tree_shake(
-    unit: str, folders: Folders, *, for_device: bool = False, memo: Memo = no_memo
+    unit: str,
+    folders: Folders,
+    *,
+    for_device: bool = False,
+    empties: bool = False,
+    memo: Memo = no_memo,
 ) -> TreeShakeResult:
     """Tree-shake a preprocessor's output, decoded as Latin-1. Every line keeps its number.
 
+    With `empties`, host functions that seem not to be called lose their bodies too.
     Raises `UnreadableError` where a difference in the program can't be ruled out.
     """
     skeleton = Skeleton.of(unit, regions.split(unit, folders))
@@ -79,12 +87,14 @@ def tree_shake(
         [(region.owner.name, region.end) for region in skeleton.parts if region.end > region.start],
         [(at, sorted(names), aliases) for at, (names, aliases) in opened],
         for_device,
+        empties,
     ]
-    search = memo(key, partial(_search_headers, skeleton, opened, for_device))
+    search = memo(key, partial(_search_headers, skeleton, opened, for_device, empties))
+    search.keep_bodies_for(" ".join(code for _, code in roots.user))
     search.add(roots)
     removed = [found for found in search.candidates if found not in search.kept]
     cuts = [(found.start, found.end, "") for found in removed]
-    cuts += [(function.body_start, function.end, EMPTY_BODY) for function in search.emptied]
+    cuts += (cut for _, cut in search.emptied.values())
     return TreeShakeResult(
         skeleton.unit_with(skeleton.torch_without(cuts)),
         frozenset(name for found in removed for name in found.names),
@@ -93,16 +103,19 @@ def tree_shake(
             for found in removed
             if found.body_start and found.names and not found.parent
         ),
+        frozenset(symbol_pattern(f) for f, (_, cut) in search.emptied.items() if "{" not in cut[2]),
     )
 
 
-def _search_headers(skeleton: Skeleton, opened: list[Opened], for_device: bool) -> Search:
+def _search_headers(
+    skeleton: Skeleton, opened: list[Opened], for_device: bool, empties: bool
+) -> Search:
     """Index the installed headers, and keep what stays whatever the user's code is."""
     text = skeleton.text
     code = regions.mask(text)
     table = SymbolTable(code, parser.outline(code, skeleton.parts))
     named = _with_pragmas(text, code)
-    search = Search(named, table, HostBodies(text, code) if for_device else None)
+    search = Search(named, table, Bodies(text, code, for_device=for_device) if empties else None)
     search.open_namespaces(opened)
     libraries = (region for region in skeleton.parts if region.owner is Owner.LIBRARY)
     search.add(_roots((r.owner, r.start, text[r.start : r.end]) for r in libraries))

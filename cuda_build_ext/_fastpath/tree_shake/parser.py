@@ -70,12 +70,8 @@ def _read_region(code: str, region: Region, scopes: list[tuple[str, ...]], found
                 declaration.kind = Kind.PINNED
 
 
-def member_functions(code: str, owner: Declaration) -> list[Declaration]:
-    """The separable and the defined member functions of a class and its inner classes, in order."""
-    return [m for m in _members(code, owner) if m.kind is Kind.MEMBER or m.body_start]
-
-
-def _members(code: str, owner: Declaration) -> Iterator[Declaration]:
+def members(code: str, owner: Declaration) -> Iterator[Declaration]:
+    """The members of a class and of its inner classes, in order."""
     start = _head_end(code, owner.start, owner.end) + 1
     while True:
         if label := _ACCESS_LABELS.match(code, start, owner.end):
@@ -87,7 +83,7 @@ def _members(code: str, owner: Declaration) -> Iterator[Declaration]:
         start = _find_end(code, member, start, stop, owner.end)
         yield member
         if member.kind is Kind.TYPE and member.is_definition:
-            yield from _members(code, member)
+            yield from members(code, member)
 
 
 def _initialises_a_member(code: str, owner: Declaration) -> bool:
@@ -96,7 +92,7 @@ def _initialises_a_member(code: str, owner: Declaration) -> bool:
         return False
     return any(
         _STATIC_INLINE.search(code, member.start, _head_end(code, member.start, member.end))
-        for member in _members(code, owner)
+        for member in members(code, owner)
         if member.kind is Kind.PINNED and not member.body_start
     )
 

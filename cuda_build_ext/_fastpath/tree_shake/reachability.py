@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from . import parser
+from .bodies import Bodies
 from .declaration import Declaration, Kind
-from .host_bodies import HostBodies
 from .references import IMPLICIT_CALLS, References
+from .skeleton import Cut
 from .symbol_table import ANY_CLASS, Entity, SymbolTable
 
 _FOUND_IMPLICITLY = (Kind.MEMBER, Kind.NESTED_TYPE, Kind.OPERATOR, Kind.SPECIALIZATION)
@@ -44,11 +44,14 @@ def _outermost_class(declaration: Declaration) -> str:
 class Search:
     """Keeps what the roots refer to, then what that refers to, until nothing more is found."""
 
-    def __init__(self, code: str, table: SymbolTable, host_bodies: HostBodies | None) -> None:
+    def __init__(self, code: str, table: SymbolTable, bodies: Bodies | None) -> None:
         self.kept: set[Declaration] = set()
-        self.emptied: list[Declaration] = []  # kept functions whose bodies can go
+        # Kept functions whose bodies can go, with the declaration that holds each, and its cut.
+        self.emptied: dict[Declaration, tuple[Declaration, Cut]] = {}
+        self._bodies = bodies
         self.candidates = list(table.declarations)  # with the member functions of kept classes
-        self._code, self._table, self._host_bodies = code, table, host_bodies
+        self._code, self._table = code, table
+        self._needs_body: Callable[[Declaration], bool] | None = None
         self._namespaces = {"std", *table.namespaces}.difference(table.class_names())
         self._unread: list[Declaration] = []
         # Declarations that the compiler finds although no kept code names them in their scope.
@@ -73,6 +76,14 @@ class Search:
             self._table.add_aliases(aliases)
             self._opened_by_user += [(offset, names)] * bool(names)
 
+    def keep_bodies_for(self, user_code: str) -> None:
+        """Give back the bodies that this code may need. The next `add` keeps what those need."""
+        if self._bodies:
+            self._needs_body = self._bodies.needed_by(user_code, self._table)
+        for function in list(filter(self._needs_body, self.emptied)):
+            holder, (start, end, _) = self.emptied.pop(function)
+            self._follow(holder, self._code[start:end])
+
     def add(self, roots: Roots) -> None:
         """Keep all that these roots need. A further call only ever keeps more."""
         self._start_from_user(roots)
@@ -80,7 +91,8 @@ class Search:
         self._keep_what_needs_no_name()
         while self._unread:
             while self._unread:
-                self._follow(self._unread.pop())
+                found = self._unread.pop()
+                self._follow(found, self._own_code(found))
             self._keep_what_needs_no_name()
 
     def _start_from_user(self, roots: Roots) -> None:
@@ -152,10 +164,10 @@ class Search:
                 entity.is_waiting = True
                 self._waiting += entity.declarations[len(seen) :]
 
-    def _follow(self, declaration: Declaration) -> None:
-        """Keep what one kept declaration refers to."""
+    def _follow(self, declaration: Declaration, code: str) -> None:
+        """Keep what this code of a kept declaration refers to."""
         table, end = self._table, declaration.end
-        used = References(self._own_code(declaration))
+        used = References(code)
         opened, aliases = used.namespaces()
         table.add_aliases(aliases)
         opened.update(*(names for offset, names in self._opened_by_user if offset < end))
@@ -206,8 +218,7 @@ class Search:
         """Its code, less a function's own name, emptied bodies and a class's member functions."""
         if declaration.is_class and declaration.is_definition:
             return self._class_code(declaration)
-        end = declaration.body_start if self._empties(declaration) else declaration.end
-        code = self._code[declaration.start : end]
+        code = self._code[declaration.start : self._end_of(declaration, declaration)]
         if declaration.kind in (Kind.FUNCTION, Kind.MEMBER):
             head, parenthesis, rest = code.partition("(")
             if parenthesis and "{" not in head and head.endswith(f" {declaration.names[0]}"):
@@ -215,7 +226,7 @@ class Search:
         return code
 
     def _class_code(self, owner: Declaration) -> str:
-        functions = parser.member_functions(self._table.code, owner)
+        functions = self._table.functions_of(owner)
         members = [function for function in functions if function.kind is Kind.MEMBER]
         siblings = frozenset(member.names[0] for member in members if member.parent is owner)
         self._siblings.update(dict.fromkeys([owner, *members], siblings))
@@ -223,17 +234,19 @@ class Search:
         self._waiting += members
         parts, position = [], owner.start
         for function in functions:
-            if function.kind is Kind.MEMBER or self._empties(function):
-                cut = function.start if function.kind is Kind.MEMBER else function.body_start
-                parts.append(self._code[position:cut])
-                position = function.end
+            cut = function.start if function.kind is Kind.MEMBER else self._end_of(function, owner)
+            parts.append(self._code[position:cut])
+            position = function.end
         return " ".join([*parts, self._code[position : owner.end]])
 
-    def _empties(self, function: Declaration) -> bool:
-        if self._host_bodies is None or not self._host_bodies.can_empty(function):
-            return False
-        self.emptied.append(function)
-        return True
+    def _end_of(self, function: Declaration, holder: Declaration) -> int:
+        """Where its code ends, once it has lost a body that it can do without."""
+        is_needed = self._needs_body and self._needs_body(function)
+        if is_needed or not (self._bodies and self._bodies.can_empty(function)):
+            return function.end
+        cut = self._bodies.cut(function)
+        self.emptied[function] = holder, cut
+        return cut[0]
 
     def _keep_what_needs_no_name(self) -> None:
         self._share_bare_names()

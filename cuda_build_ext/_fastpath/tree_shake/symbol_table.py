@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from .declaration import Declaration, Kind
-from .parser import Outline
+from .parser import Outline, members
 from .syntax import CHAIN, NAME, PARENTHESISED, components, flatten
 
 _NAMED_KINDS = (Kind.TYPE, Kind.ALIAS, Kind.FUNCTION, Kind.CONSTANT, Kind.DATA, Kind.PINNED)
@@ -158,6 +158,14 @@ class SymbolTable:
         found = self.find((*declaration.qualifiers, *declaration.names)[0], visible)
         # Through an alias, the real owner could be kept while the alias is not.
         return found if all(self._is_own_name(entity) for entity in found) else []
+
+    @_memoised
+    def members_of(self, owner: Declaration) -> list[Declaration]:
+        return list(members(self.code, owner))
+
+    def functions_of(self, owner: Declaration) -> list[Declaration]:
+        """The separable and the defined member functions of a class and its inner classes."""
+        return [m for m in self.members_of(owner) if m.kind is Kind.MEMBER or m.body_start]
 
     def _is_own_name(self, entity: Entity) -> bool:
         return entity.declarations[0].kind is not Kind.ALIAS and not entity.is_function
