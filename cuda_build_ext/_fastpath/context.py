@@ -14,7 +14,7 @@ from .folders import Folders
 SHAKEN = "unit.ii"  # a C++ source's translation unit, tree-shaken
 BINDING = "binding.s"  # a generated binding's assembly, with its names filled in
 PREFIX_SUFFIX = ".prefix"  # of the files in which the cache and the passes hand each other a prefix
-_WARNS_OF_STAND_INS = re.compile(r"-W(?:extra|unused-parameter|\S*noreturn)?(?![\w,-])")
+_WARNS_OF_STAND_INS = re.compile(r"-W(?:extra|unused-parameter|\S*noreturn)?(?![\w-])")
 
 
 @dataclass(frozen=True)

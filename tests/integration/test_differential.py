@@ -52,6 +52,7 @@ def compare(differential, seeds):
     assert differential.classes_differ(chosen[0]) == []
     counts = (len(chosen), differential.unshaken, differential.lines, differential.classes)
     print("{} programs, {} of them not tree-shaken, {} lines, {} classes".format(*counts))
+    print(f"{differential.wrong_guesses} needed a body that was left out")
     assert differential.unshaken <= 1
     assert differential.lines > 3 * len(chosen)
     assert differential.classes > 50

@@ -113,10 +113,21 @@ def test_a_longer_kernel_keeps_the_host_half(project):
     mini, host = Mini(project, HEADER), function("at::Tensor().size()")
     mini.build(EDITED.format("*p = 1;", host))
     longer = EDITED.format("\nint accessor = at::Width<int>::value;\n\n*p = accessor;", host)
-    assert "reused host.s" in mini.build(longer)
+    output = mini.build(longer)
+    assert "reused host.s" in output and "cudafe++" not in output
     reused = (project.root / "ext.so").read_bytes()
     mini.build(longer, cache=False)
     assert (project.root / "ext.so").read_bytes() == reused
+
+
+def test_a_kernels_edit_that_changes_the_stubs_compiles_the_host_half(project):
+    mini, variable = Mini(project, HEADER), "template <class T> __device__ T variable;\n"
+    mini.build(variable + EDITED.format("*p = 1;", function("3")))
+    edited = variable + EDITED.format("*p = variable<int>++;", function("3"))
+    assert "reused host.s" not in mini.build(edited)
+    built = (project.root / "ext.so").read_bytes()
+    mini.build(edited, cache=False)
+    assert (project.root / "ext.so").read_bytes() == built
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,15 @@ from pathlib import Path
 import programs
 
 from cuda_build_ext._config.environment import Environment
-from cuda_build_ext._fastpath import assembly
+from cuda_build_ext._fastpath import assembly, left_out
 from cuda_build_ext._fastpath.folders import find_folders
-from cuda_build_ext._fastpath.tree_shake import UnreadableError, parser, regions, tree_shake
+from cuda_build_ext._fastpath.tree_shake import (
+    TreeShakeResult,
+    UnreadableError,
+    parser,
+    regions,
+    tree_shake,
+)
 from cuda_build_ext._probe import compilers
 
 _TRAITS = (
@@ -57,6 +63,7 @@ class Differential:
         self._write("prelude.h", programs.PRELUDE)
         unit = self._output("-E", self._write("headers.cpp", self._includes))
         self.generator = programs.Generator(headers, unit)
+        self.wrong_guesses = 0
         self.unshaken = self.lines = self.classes = 0  # how much has been compared
 
     def programs_differ(self, chosen):
@@ -65,7 +72,7 @@ class Differential:
         found = []
         for program in chosen:
             self.lines += sum(map(bool, program.lines))
-            done = self._run("-S", self._write("shaken.ii", self._shaken(program)[1]))
+            done = self._compile_shaken(program)
             if done.returncode:
                 found.append(f"{program.name} doesn't compile: {_errors(done.stderr)}")
                 continue
@@ -78,9 +85,21 @@ class Differential:
             ]
         return found
 
+    def _compile_shaken(self, program):
+        """As a build does: first without the bodies that seem not to be needed."""
+        shaken = self._shaken(program, empties=True)[1]
+        done = self._run("-S", self._write("shaken.ii", shaken.unit))
+        try:
+            left_out.require_bodies(left_out.undefined_in(done.stdout), shaken.declared_only, "")
+        except left_out.WrongGuessError:
+            self.wrong_guesses += 1
+            return self._run("-S", self._write("shaken.ii", self._shaken(program)[1].unit))
+        return done
+
     def classes_differ(self, program):
         """How the classes that survive in a program differ, by layout, completeness and traits."""
-        whole, shaken = self._shaken(program)
+        whole, result = self._shaken(program, empties=True)
+        shaken = result.unit
         outline = parser.outline(regions.mask(shaken), regions.split(shaken, self._owners))
         declared = (
             d
@@ -139,15 +158,15 @@ class Differential:
             layouts.setdefault(name, set()).add((kind, *sizes))
         return code, layouts
 
-    def _shaken(self, program):
+    def _shaken(self, program, empties=False):
         whole = self._output("-E", self._save(program))
         try:
-            result = tree_shake(whole, self._owners)
+            result = tree_shake(whole, self._owners, empties=empties)
         except UnreadableError:
             self.unshaken += 1
-            return whole, whole
+            return whole, TreeShakeResult(whole)
         assert len(result.removed_names) > 1000
-        return whole, result.unit
+        return whole, result
 
     def _save(self, program):
         self._write(f"system/{program.name}_library.h", program.library)

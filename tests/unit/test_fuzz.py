@@ -180,7 +180,7 @@ def test_a_depfile_gives_back_the_paths_that_gcc_would_write(paths):
 def test_the_source_scanner(header, for_device):
     text = (IN_TORCH + header + IN_USERS_FILE).encode(errors="replace").decode("latin-1")
     with survives(UnreadableError):
-        shaken = tree_shake(text, Folders("/torch"), for_device=for_device).unit
+        shaken = tree_shake(text, Folders("/torch"), for_device=for_device, empties=True).unit
         assert shaken.count("\n") == text.count("\n")
 
 
