@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import field, fields
 from typing import Any, NamedTuple
 
-from .._model.arch import ArchList
 from .._model.errors import SettingError
 from .._model.release import Release
 
@@ -126,6 +125,8 @@ def _defines(value: object) -> tuple[str, ...]:
 
 
 def _archs(value: object) -> str:
+    from .._model.arch import ArchList  # slow to import, and a warm JIT load seldom needs it
+
     text = ";".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
     ArchList.parse(text)
     return text

@@ -18,13 +18,13 @@ from .._cache.keys import RULES_VERSION, TOOL_VARIABLES, load_key
 from .._cache.store import Entry, Store, digest_of
 from .._config.environment import Environment
 from .._config.settings import Settings
-from .._model.arch import Arch, ArchList, can_run
 from .._version import __version__
 from .request import JitRequest
 from .tools import PACKAGE, locate_tools
 
 if TYPE_CHECKING:
     from .._cache.manifest import Manifest
+    from .._model.arch import Arch
 
 _RELEASE = f"{__version__} {RULES_VERSION}"
 _NEXT_FOLDER = b"\0\0"
@@ -102,6 +102,8 @@ class JitCache:
             return True
         if not self._gpus:  # "portable" means built for all the framework's targets
             return bool(about["is_portable"])
+        from .._model.arch import ArchList, can_run
+
         built = ArchList.parse(about["archs"]).archs
         return all(any(can_run(arch, gpu) for arch in built) for gpu in self._gpus)
 

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._config.environment import Environment
 from .._config.settings import Settings
-from .._model.arch import Arch
 from .._model.errors import BuildError, SettingError
 from .driver import build_or_load
 from .loaded import import_module
@@ -20,6 +19,7 @@ from .request import Folder, JitRequest
 
 if TYPE_CHECKING:
     from .._context import BuildContext
+    from .._model.arch import Arch
     from .._model.spec import ExtensionSpec
     from .._model.toolchain import Framework
 
@@ -53,6 +53,8 @@ def known_gpus() -> list[tuple[str, Arch]] | None:
     cuda = imported_torch().cuda
     if not cuda.is_initialized():
         return None
+    from .._model.arch import Arch
+
     return [
         (cuda.get_device_name(number), Arch(*cuda.get_device_capability(number)))
         for number in range(cuda.device_count())
