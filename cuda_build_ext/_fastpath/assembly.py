@@ -18,7 +18,7 @@ _NUMBERED = re.compile(r"(?<=[\w$])\.(?:_anon_|_)?\d+\b")
 _VARIANT = re.compile(r"(?<=[CD])[12](?=[EI])")
 # The text of __PRETTY_FUNCTION__, in which GCC may or may not spell out default template arguments.
 _SIGNATURE = re.compile(r'\.string\t".*\w.*\(.*\)(?: const)?(?: \[with .*\])?"')
-_CHAR_ARRAY = re.compile(r"A\d+_c")
+_CHAR_ARRAY = re.compile(r"A\d+_(?=K?c)")
 _TEMPLATE_ARGUMENTS = re.compile(r"<[^<>]*>")
 # Unoptimised, GCC adds a `nop` here and there, only for a debugger to stop at.
 _NO_CODE = re.compile(
@@ -49,14 +49,20 @@ def _with_plain_names(ours: str, plain: str) -> str:
     code under the two names is still compared.
     """
     our_names, plain_names = (set(_INSTANCE.findall(text)) for text in (ours, plain))
-    unmatched = plain_names - our_names
-    for name in sorted(our_names - plain_names - _exported(ours)):
+    unmatched = _missing_from(our_names, plain_names)
+    for name in sorted(_missing_from(plain_names, our_names) - _exported(ours)):
         shared = {other: _shared_start(name, other) for other in sorted(unmatched)}
         twin = max(shared, key=lambda other: len(shared[other]), default=None)
         if twin and _WHOLE_NAME.match(shared[twin]):
             unmatched.remove(twin)
             ours = re.sub(rf"{name}(?!\w)", twin, ours)
     return ours
+
+
+def _missing_from(these: set[str], names: set[str]) -> set[str]:
+    """The names that aren't among `these`, not even as another variant of a constructor."""
+    known = {_VARIANT.sub("", name) for name in these}
+    return {name for name in names if _VARIANT.sub("", name) not in known}
 
 
 def _shared_start(one: str, other: str) -> str:
@@ -94,7 +100,7 @@ def _symbols(assembly: str, any_string_length: bool) -> dict[str, set[str]]:
     for name, lines in blocks.items():
         if name not in constants and name not in ("", "fatbinData"):
             both = (_VARIANT.sub("", _NUMBERED.sub("", name)), _normalised(lines, constants))
-            symbol, code = (_CHAR_ARRAY.sub("A_c", t) if any_string_length else t for t in both)
+            symbol, code = (_CHAR_ARRAY.sub("A_", t) if any_string_length else t for t in both)
             symbols[symbol].add(code)
     return symbols
 

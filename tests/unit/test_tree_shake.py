@@ -255,6 +255,24 @@ def test_comparing_assembly_has_no_blind_spot(program):
     assert differences(one, other)
 
 
+def test_a_constructors_other_variant_is_not_taken_for_another_instance():
+    copy, move = "_ZN1SIiEC{}ERKS0_:\n\tcopy\n", "_ZN1SIiEC{}EOS0_:\n\tmove\n"
+    plain = copy.format(1) + move.format(2)
+    assert differences(copy.format(2), plain) == []
+    assert differences(copy.format(2).replace("copy", "move"), plain) == ["_ZN1SIiECERKS0_"]
+
+
+def test_a_bindings_strings_may_have_any_length():
+    program = """
+        template <class T> struct S { static int first(const T& text) { return *text; } };
+        extern "C" int f(char (&text)[N]) { return S<char[N]>::first(text); }"""
+    one, other = (
+        run(["g++", "-S", f"-DN={n}", "-x", "c++", "-", "-o", "-"], input=program) for n in (5, 22)
+    )
+    assert differences(one, other, any_string_length=True) == []
+    assert differences(one.replace("movzbl", "movsbl"), other, any_string_length=True)
+
+
 def test_assembly_for_aarch64_exports_with_another_directive():
     first = "\t.global\tf\nf:\n\tret\n"
     assert differences(first, f"{first}\t.global\tg\ng:\n\tret\n") == ["g"]
