@@ -25,6 +25,7 @@ from .tables import (
     VERSION,
     key,
     key_names,
+    one_of,
     project_table,
     read_table,
     unknown_key,
@@ -167,6 +168,19 @@ class Settings:
         False,
         SWITCH,
         "Build both with and without the fast path, and compare the code and the libraries.",
+    )
+    lazy: bool = key(
+        False,
+        SWITCH,
+        "Compile each kernel when it is first used, which needs the CUDA toolkit at run time. "
+        "A JIT load ignores this.",
+        role=_NOT_IN_JIT_KEY,
+    )
+    compile: str = key(
+        "auto",
+        one_of("auto", "never"),
+        "With `never`, a JIT load or a lazy kernel that would have to be compiled is an error.",
+        role=_NOT_IN_JIT_KEY,
     )
     launcher: str | None = key(
         None,

@@ -122,6 +122,18 @@ def _parse_seconds(value: object) -> float:
     return float(found[1])
 
 
+def one_of(*words: str) -> Kind:
+    """Return the type of a key whose value is one of these words."""
+
+    def parse(value: object) -> str:
+        word = str(value).strip().lower()
+        if word not in words:
+            raise SettingError(f"{value!r} is not {' or '.join(words)}")
+        return word
+
+    return Kind(" or ".join(f"`{word}`" for word in words), {"enum": list(words)}, parse)
+
+
 def _parse_text(value: object) -> str:
     if not isinstance(value, (str, os.PathLike)) or not str(value).strip():
         raise SettingError(f"{value!r} is not text", fix="write it in quotes")
