@@ -1,4 +1,4 @@
-"""Replace the public names of `torch.utils.cpp_extension` by ours, in a process under `run`."""
+"""Replace names of `torch.utils.cpp_extension` by ours, in a process under `run`."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import Any
 
 from .._build import other_builder
 from .._build.context import current_context
+from .._cache.permissions import private_directory
 from .._environment import RUN_VARIABLE, exported
 from .._errors import BuildError
 from .._isolation import is_isolated
@@ -27,6 +28,7 @@ from .._setuptools.extension import CppExtension, CUDAExtension
 from .._setuptools.helpers import cuda_home
 from .._setuptools.torch_fallback import BuilderChanges
 from .._setuptools.torch_setup import environment_for_torch
+from . import older_torch
 
 
 class BuildExtension(build_ext.BuildExtension):
@@ -83,6 +85,43 @@ def _wrap_loader(original: Callable[..., Any], ours: Callable[..., Any]) -> Call
     return load_and_register
 
 
+def _wrap_jit_compile(original: Callable[..., Any], module: Any) -> Callable[..., Any]:
+    """Send a project's own call of `_jit_compile`, which does the work of `load`, to our loader."""
+
+    @functools.wraps(original)
+    def jit_compile(*args: Any, **kwargs: Any) -> Any:
+        arguments = older_torch.named_arguments(original, args, kwargs)
+        # torch's own `load` gets here after we have left a build to it.
+        is_from_torch = sys._getframe(1).f_globals is vars(module)
+        if is_from_torch or arguments.get("with_sycl") or needs_torchs_loader():
+            return original(**arguments)
+        loaded = _load(original, load, arguments)
+        if isinstance(loaded, ModuleType):
+            make_importable(loaded)
+        return loaded
+
+    return jit_compile
+
+
+def _wrap_build_directory(original: Callable[..., str]) -> Callable[..., str]:
+    """Give out a temporary directory where torch can't make its own, as in a read-only home."""
+
+    @functools.wraps(original)
+    def get_build_directory(name: str, verbose: bool) -> str:
+        try:
+            return original(name, verbose)
+        except OSError as error:
+            current_context(quiet=True).reporter.warn(
+                f"{name} gets a temporary build directory ({error}); "
+                "to keep it, set TORCH_EXTENSIONS_DIR to a directory that you can write to"
+            )
+        directory = os.path.join(private_directory(), "torch_extensions", name)
+        os.makedirs(directory, exist_ok=True)
+        return directory
+
+    return get_build_directory
+
+
 def _load(original: Callable[..., Any], ours: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     """Call our loader. Call torch's if the project has patched torch or named another nvcc."""
     changes = torch_changes.find_changes()
@@ -108,7 +147,7 @@ def _load(original: Callable[..., Any], ours: Callable[..., Any], arguments: dic
 
 
 def install(module: Any) -> None:
-    """Replace the public names in `torch.utils.cpp_extension`, keeping the originals."""
+    """Replace names in `torch.utils.cpp_extension`, keeping the originals."""
     ours = {
         "BuildExtension": BuildExtension,
         "CppExtension": CppExtension,
@@ -121,6 +160,14 @@ def install(module: Any) -> None:
         if not hasattr(BuildExtension, name):  # subclasses call torch's private methods
             setattr(BuildExtension, name, helper)
     vars(module).update(ours)
+
+    adapters = older_torch.replacements(module)
+    if hasattr(module, "_jit_compile"):
+        adapters["_jit_compile"] = _wrap_jit_compile(module._jit_compile, module)
+    if hasattr(module, "_get_build_directory"):
+        adapters["_get_build_directory"] = _wrap_build_directory(module._get_build_directory)
+    vars(module).update(adapters)
+    torch_changes.set_by_run.update(adapters)
     try:
         module.CUDA_HOME = torch_changes.set_by_run["CUDA_HOME"] = cuda_home()
     except BuildError as error:  # the import must succeed, and a build raises this error later

@@ -134,6 +134,9 @@ def _changed_names(module: ModuleType, definitions: Mapping[str, ast.AST]) -> It
         if name in _DIRECTORIES:
             if not _is_original_directory(name, value, module):
                 yield name
+        elif name in set_by_run:
+            if value is not set_by_run[name]:
+                yield name
         elif isinstance(definition, ast.FunctionDef):
             if not _is_original_function(value, definition, module):
                 yield name
