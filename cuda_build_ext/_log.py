@@ -65,8 +65,10 @@ class Reporter:
         quiet: bool = False,
         tools: bool = True,
         terminal: IO[str] | None = None,
+        write_tool_output: Callable[[str], object] | None = None,
     ) -> None:
         self._write = write
+        self._write_tool_output = write_tool_output  # if that has another place than messages
         self._verbose = verbose
         self._quiet = quiet
         self._shows_tool_output = tools
@@ -111,7 +113,11 @@ class Reporter:
 
     def tool_output(self, text: str) -> None:
         """Pass on what a compiler or linker printed."""
-        if text.strip():
+        if not text.strip():
+            return
+        if self._write_tool_output and not _LOGGER.handlers:
+            self._write_tool_output(text.rstrip("\n") + "\n")
+        else:
             self._emit(logging.INFO, text.rstrip("\n"), "", self._shows_tool_output)
 
     def _emit_once(self, level: int, message: str, prefix: str, is_shown: bool) -> None:
@@ -137,11 +143,17 @@ def _root_logs_elsewhere() -> bool:
 
 
 def reporter_for(
-    *, verbose: bool, quiet: bool, tools: bool = True, stream: IO[str] | None = None
+    *,
+    verbose: bool,
+    quiet: bool,
+    tools: bool = True,
+    stream: IO[str] | None = None,
+    tools_to_stderr: bool = False,
 ) -> Reporter:
     """Make a reporter that prints to a stream, by default standard error.
 
-    `tools` says whether to pass on what the compilers print.
+    `tools` says whether to pass on what the compilers print. With `tools_to_stderr`, that goes to
+    standard error even if there is a stream.
     """
     destination = stream or sys.stderr
     is_terminal = not quiet and _is_terminal(destination)
@@ -154,6 +166,7 @@ def reporter_for(
         quiet=quiet,
         tools=tools,
         terminal=destination if can_redraw else None,
+        write_tool_output=write_message if stream and tools_to_stderr else None,
     )
 
 

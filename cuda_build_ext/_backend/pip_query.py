@@ -18,6 +18,7 @@ from typing import Any
 _OPTIONS = {
     "ignore_dependencies": "--no-deps",
     "dry_run": "--dry-run",
+    "verbose": "--verbose",
     "python": "--python",
     "target_dir": "--target",
     "prefix_path": "--prefix",

@@ -138,8 +138,8 @@ def run_problems(
 def _run_problem(artifact: Artifact, gpu: Gpu, torch: Framework | None) -> BuildError | None:
     """Return an error about the first library with kernels that can't run on this GPU."""
     for path, library in artifact.libraries.items():
-        sources = list(filter(_has_kernels, library.images))
-        errors = list(filter(None, (_launch_error(images, gpu, torch) for images in sources)))
+        sources = sources_with_kernels(library)
+        errors = list(filter(None, (launch_error(images, gpu, torch) for images in sources)))
         if errors:
             where = os.path.basename(path)
             if len(errors) < len(sources):
@@ -148,13 +148,18 @@ def _run_problem(artifact: Artifact, gpu: Gpu, torch: Framework | None) -> Build
     return None
 
 
+def sources_with_kernels(library: Library) -> list[Sequence[Image]]:
+    """Return the images of each of a library's sources that may have a device function."""
+    return list(filter(_has_kernels, library.images))
+
+
 def _has_kernels(images: Sequence[Image]) -> bool:
     """Return False if a source's machine code shows that it has no device function."""
     machine_code = [image for image in images if not image.arch.ptx]
     return not (machine_code and all(image.is_empty for image in machine_code))
 
 
-def _launch_error(images: Sequence[Image], gpu: Gpu, torch: Framework | None) -> str | None:
+def launch_error(images: Sequence[Image], gpu: Gpu, torch: Framework | None) -> str | None:
     """Say why none of a source's images runs on this GPU, in the words of CUDA's own error."""
     torch_cuda = torch.cuda if torch else None
     cuda = max(filter(None, (gpu.driver_cuda, torch_cuda)), default=None)

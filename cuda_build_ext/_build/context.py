@@ -196,7 +196,13 @@ def current_context(
         environment = replace(environment, initial=initial_environment())
     settings = current_settings(environment, options)
     stream = stream_of_run(environment.get(RUN_VARIABLE)) if for_a_build else None
-    reporter = reporter_for(verbose=settings.verbose, quiet=quiet and stream is None, stream=stream)
+    reporter = reporter_for(
+        verbose=settings.verbose,
+        quiet=quiet and stream is None,
+        stream=stream,
+        # Compilers' warnings stay in the installer's log, as they would bury the other messages.
+        tools_to_stderr=not (settings.verbose or settings.resources),
+    )
     settings, cache_warning = permissions.without_unsafe_cache(settings)
     torch = installed_torch(environment, settings)
     return BuildContext(environment, settings, reporter, torch, cache_warning=cache_warning)

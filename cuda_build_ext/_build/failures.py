@@ -96,7 +96,7 @@ def _step_error(
         *details,
         fix=cause.fix if cause else "",
         output=failure.output,
-        log=_write_log(failure, store),
+        log=write_log(_transcript(failure), store),
     )
 
 
@@ -125,14 +125,17 @@ def _known_cause(failure: StepResult) -> Diagnosis | None:
     return diagnose("\n".join(lines))
 
 
-def _write_log(result: StepResult, store: Store | None) -> str:
-    """Write a step's commands and output to a file, and return its path, or "" if that fails.
+def _transcript(result: StepResult) -> str:
+    commands = "".join(f"$ {shlex.join(argv)}\n" for argv in result.commands)
+    return f"{commands}\n{result.output}"
+
+
+def write_log(text: str, store: Store | None) -> str:
+    """Write a log to a new file, and return its path, or "" if that fails.
 
     The file lies outside the project, as pip removes its build directory. Pruning the cache
     removes old logs.
     """
-    commands = "".join(f"$ {shlex.join(argv)}\n" for argv in result.commands)
-    text = f"{commands}\n{result.output}"
     if store and store.prepare_directory(store.directory / "logs"):
         store.has_grown = True
         with contextlib.suppress(OSError):

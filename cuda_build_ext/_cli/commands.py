@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .._build.context import BuildContext, current_context
 from .._cache.store import Store
-from .._environment import read_environment
+from .._environment import exported, read_environment
 from .._errors import BuildError, SettingError
 from .._isolation import FETCHED_DIRECTORY
 from .._log import write_message
@@ -20,7 +20,7 @@ from .._run.command import exec_command
 from .._run.in_place import build_in_place
 from .._run.install import install_and_check
 from .._run.installed_packages import PackageReport
-from .._settings import read_settings
+from .._settings import read_settings, variable_of
 from .._settings.tables import parse_size
 from .._toolchain.architectures import format_list
 from .layout import readable_size
@@ -32,26 +32,34 @@ def install(arguments: argparse.Namespace) -> int:
     """Install packages, and print each one's extensions and problems."""
     if not arguments.installer_arguments:
         raise BuildError("install needs a requirement", fix="cuda-build-ext install torch-scatter")
-    context = current_context(quiet=True)
+    context = _context_with_options(arguments)
     status, reports = install_and_check(arguments.installer_arguments, arguments.arch, context)
     for report in reports:
         _print_package(report, context)
     return status
 
 
+def _context_with_options(arguments: argparse.Namespace) -> BuildContext:
+    """Make the context of `install` or `run`, whose variables the builds inherit."""
+    with exported({variable_of("lazy"): "1"} if arguments.lazy else {}):
+        return current_context(quiet=True)
+
+
 def _print_package(report: PackageReport, context: BuildContext) -> None:
     package = f"{report.distribution.name} {report.distribution.version}"
     if not report.libraries:
         print(f"{package} has no compiled extension")
+        if report.compiles_at_import:
+            print("  it compiles one when it is used, so start your program like this:")
+            print("  cuda-build-ext run -- python PROGRAM.py")
         return
     print(f"{package}, {'built' if report.was_built else 'not built by this command'}:")
-    for path, library in report.libraries.items():
-        archs = {image.arch for images in library.images for image in images}
+    for path, archs in report.archs.items():
         print(f"  {os.path.basename(path)}: {format_list(archs) or 'no device code'}")
-    for problem in report.problems:
-        severity = "error" if problem in report.errors else "warning"
-        print(f"  {severity}: {problem}".replace("\n", "\n  "))
-    if not report.problems:
+    for severity, problems in (("error", report.errors), ("warning", report.warnings)):
+        for problem in problems:
+            print(f"  {severity}: {problem}".replace("\n", "\n  "))
+    if not (report.errors or report.warnings):
         gpus = ", ".join(dict.fromkeys(gpu.name for gpu in context.gpus))
         fits = f"and fits {gpus}" if gpus else "and no GPU is visible to check it against"
         print(f"  it loads under {context.framework}, {fits}")
@@ -62,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.command:
         fix = "cuda-build-ext run -- pip install --no-build-isolation ."
         raise BuildError("run needs a command", fix=fix)
-    return exec_command(arguments.command, arguments.arch, current_context(quiet=True))
+    return exec_command(arguments.command, arguments.arch, _context_with_options(arguments))
 
 
 def build(arguments: argparse.Namespace) -> int:

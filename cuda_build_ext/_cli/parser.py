@@ -59,17 +59,24 @@ def _add_install(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "install",
         help="install someone else's project, built for your torch",
-        usage="%(prog)s [--arch LIST] [-e] REQUIREMENT... [pip's options]",
+        usage="%(prog)s [--arch LIST] [--lazy] [-e] REQUIREMENT... [pip's options]",
         description=(
             "Install packages, and build their extensions for the torch that you have. Every "
-            "argument but --arch goes to pip install, or to uv pip install where there is no pip: "
-            "names, paths, URLs, -e, -r and the rest. Your torch is never replaced. The exit "
-            "status is 1 if an extension that was named or built can't load or run here."
+            "argument but --arch and --lazy goes to pip install, or to uv pip install where there "
+            "is no pip: names, paths, URLs, -e, -r and the rest. Your torch is never replaced. "
+            "The exit status is 1 if an extension that was named or built can't load, or lacks "
+            "code for an architecture that you want."
         ),
         epilog="example: %(prog)s --arch 9.0 torch-scatter",
         allow_abbrev=False,  # an abbreviation may be meant for one of pip's options
     )
-    _add_arch_option(parser)
+    parser.add_argument(
+        "--arch",
+        metavar="LIST",
+        help="build for these GPU architectures, such as 9.0; project keeps the project's own "
+        "list (default: TORCH_CUDA_ARCH_LIST, or else the visible GPUs, or else project)",
+    )
+    _add_lazy_option(parser)
     parser.set_defaults(handler=commands.install, installer_arguments=[])
 
 
@@ -77,7 +84,7 @@ def _add_run(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "run",
         help="run a command with this builder in place of torch's",
-        usage="%(prog)s [--arch LIST] -- COMMAND...",
+        usage="%(prog)s [--arch LIST] [--lazy] -- COMMAND...",
         description=(
             "Run a command in which torch.utils.cpp_extension builds with cuda-build-ext. That "
             "holds for the command's child processes too, and no file of the project or of torch "
@@ -86,6 +93,7 @@ def _add_run(subparsers: Subparsers) -> None:
         epilog="example: %(prog)s -- pip install --no-build-isolation .",
     )
     _add_arch_option(parser)
+    _add_lazy_option(parser)
     parser.add_argument(
         "command",
         nargs=argparse.REMAINDER,
@@ -280,6 +288,14 @@ def _add_arch_option(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         help="build for these GPU architectures, such as 9.0 or native, even if the project "
         "names others",
+    )
+
+
+def _add_lazy_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--lazy",
+        action="store_true",
+        help="compile each kernel when it is first used, which needs a compiler at run time",
     )
 
 

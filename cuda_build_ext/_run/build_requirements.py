@@ -10,7 +10,6 @@ import configparser
 import contextlib
 import functools
 import importlib.metadata
-import json
 import os
 import sys
 import tempfile
@@ -47,14 +46,6 @@ _NEVER_FETCHED = ("torch", "cuda-build-ext")
 _FETCH_TIMEOUT = 3600  # seconds
 
 
-def start(hook_settings: str) -> Provider:
-    """Provide what the project in the current directory declares, and later what it imports."""
-    provider = Provider(**json.loads(hook_settings)["requirements"])
-    provider.provide([*pyproject.build_requirements(), *_setup_cfg_requirements()])
-    sys.meta_path.append(provider)
-    return provider
-
-
 def _setup_cfg_requirements() -> list[str]:
     config = configparser.ConfigParser(interpolation=None)
     with contextlib.suppress(configparser.Error):  # setuptools reports that
@@ -71,6 +62,11 @@ class Provider:
     directory: str  # shared by all the builds of one `install`
     working_directory: str  # the user's, where relative paths in the command start
     constraints: list[str]  # the user's build constraints, which the command has too
+
+    def start(self) -> None:
+        """Provide what the project in the current directory declares, and later what it imports."""
+        self.provide([*pyproject.build_requirements(), *_setup_cfg_requirements()])
+        sys.meta_path.append(self)
 
     def provide(self, requirements: Iterable[str], extras: Collection[str] = ()) -> None:
         """Make these requirements importable, with their dependencies."""

@@ -8,7 +8,7 @@ import os
 import shlex
 import signal
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,13 +25,15 @@ from .._errors import BuildError
 from .._files import temporary_directory
 from .._isolation import INSTALL_BUILD_DIRECTORY
 from .._log import write_message
-from .._process import read_text
-from .._toolchain.architectures import ArchList
+from .._settings import variable_of
+from .._toolchain.architectures import format_list
 from .._toolchain.locations import find_executables
+from . import build_log, install_archs
+from .backend_hooks import built_packages
 from .command import hooked_environment
+from .install_archs import Wanted
 from .installed_packages import (
     PackageReport,
-    Snapshot,
     check_packages,
     source_requirement,
     take_snapshot,
@@ -43,7 +45,8 @@ _OPTIONS_FOR_A_REBUILD = """
     --target --prefix --root --user --break-system-packages --config-settings --config-setting
     --config-settings-package
 """.split()
-_BUILT_LIST = "built"  # a scratch file, to which each build appends its package's name
+_BUILT_LIST = "built"  # a scratch file, to which each build appends its wheel's name
+_LOG_DIRECTORY = "logs"
 _SECONDS_TO_CLEAN_UP = 5  # between passing a signal on to a process and killing that process
 
 
@@ -56,34 +59,59 @@ def install_and_check(
     """
     with temporary_directory() as directory, _forwarding_signals():
         scratch = Path(directory)
-        build_site = scratch / INSTALL_BUILD_DIRECTORY
+        build_site, logs = scratch / INSTALL_BUILD_DIRECTORY, scratch / _LOG_DIRECTORY
         build_site.mkdir()
+        logs.mkdir()
         installer = choose_installer(arguments, context)
         context = _with_nvcc(context, installer, build_site)
-        runner = Runner(installer, _environment(context, installer, arch, scratch), scratch)
+        wanted = install_archs.choose(arch, _config_settings(installer), context)
+        runner = Runner(installer, _environment(context, installer, wanted, scratch), scratch)
+        with build_log.showing_progress(logs, context.reporter):
+            status, reports = _install(runner, arguments, wanted, context)
+        build_log.keep(logs, status != 0, context)
+    return status, reports
 
-        before = take_snapshot(installer)
-        outcome = runner.install(arguments)
-        if outcome.is_conflict and not installer.has("--no-deps"):
-            write_message(
-                f"cuda-build-ext: {context.framework} stays as it is. If a package requires "
-                "another torch, add --no-deps\n"
-            )
-        if outcome.status != 0 or installer.has("--dry-run", "--check"):
-            return outcome.status, []
 
-        reports = _check(runner, before, outcome.named, context)
-        unfit = [report for report in reports if report.needs_rebuild]
-        for report in unfit:
-            name = report.distribution.name
-            context.reporter.notice(f"building {name} from source: {report.problems[0].summary}")
-            status = runner.install(rebuild_arguments(installer, report)).status
-            if status != 0:
-                return status, []
-        if unfit:
-            reports = _check(runner, before, outcome.named, context)
+def _install(
+    runner: Runner, arguments: Sequence[str], wanted: Wanted, context: BuildContext
+) -> tuple[int, list[PackageReport]]:
+    """Install the packages, check them, and build any that is unfit from its source."""
+    installer = runner.installer
+    before = take_snapshot(installer)
+    outcome = runner.install(arguments)
+    if outcome.is_conflict and not installer.has("--no-deps"):
+        write_message(
+            f"cuda-build-ext: {context.framework} stays as it is. If a package requires "
+            "another torch, add --no-deps\n"
+        )
+    if outcome.status != 0 or installer.has("--dry-run", "--check"):
+        return outcome.status, []
+
+    def check() -> list[PackageReport]:
+        built = set(map(canonicalize_name, built_packages(runner.scratch / _BUILT_LIST)))
+        return check_packages(installer, before, outcome.named, built, wanted, context)
+
+    reports = check()
+    unfit = [report for report in reports if report.needs_rebuild]
+    for report in unfit:
+        name = report.distribution.name
+        context.reporter.notice(f"building {name} from source: {report.errors[0].summary}")
+        status = runner.install(rebuild_arguments(installer, report)).status
+        if status != 0:
+            return status, []
+    if unfit:
+        reports = check()
     has_errors = any(report.errors for report in reports)
     return (1 if has_errors else 0), reports
+
+
+def _config_settings(installer: Installer) -> dict[str, str]:
+    """Return the settings that the command has after `-C`."""
+    settings = {}
+    for assignment in installer.values("--config-settings", "--config-setting"):
+        name, _, value = assignment.partition("=")
+        settings[name.replace("_", "-")] = value
+    return settings
 
 
 def choose_installer(arguments: Sequence[str], context: BuildContext) -> Installer:
@@ -136,15 +164,16 @@ def _with_nvcc(context: BuildContext, installer: Installer, build_site: Path) ->
 
 
 def _environment(
-    context: BuildContext, installer: Installer, arch: str | None, scratch: Path
+    context: BuildContext, installer: Installer, wanted: Wanted, scratch: Path
 ) -> dict[str, str]:
     """Return the environment variables for the installer and its builds."""
     fetch_command = [*install_command(installer), *installer.build_requirement_arguments()]
     if installer.name == "pip":
         fetch_command.append("--no-user")
+    is_verbose = installer.has("--verbose") or context.settings.verbose
     variables = hooked_environment(
         context,
-        arch,
+        format_list(wanted.archs) or None,
         # The fields of `build_requirements.Provider`.
         requirements={
             "command": fetch_command,
@@ -153,20 +182,14 @@ def _environment(
             "constraints": installer.request.build_constraints,
         },
         built=str(scratch / _BUILT_LIST),
+        logs=None if is_verbose else str(scratch / _LOG_DIRECTORY),
         prefix=sys.prefix,
         torch_root=str(context.torch.root),
     )
+    if not wanted.archs:
+        variables.pop(variable_of("force-archs"), None)
     variables.pop("UV_WORKING_DIR", None)  # uv is started in that directory
     return variables
-
-
-def _check(
-    runner: Runner, before: Snapshot, named: Collection[str], context: BuildContext
-) -> list[PackageReport]:
-    built = {canonicalize_name(name) for name in read_text(runner.scratch / _BUILT_LIST).split()}
-    forced = runner.variables.get("CUDA_BUILD_EXT_FORCE_ARCHS")
-    archs = ArchList.parse(forced).named if forced else ()
-    return check_packages(runner.installer, before, named, built, archs, context)
 
 
 def rebuild_arguments(installer: Installer, report: PackageReport) -> list[str]:

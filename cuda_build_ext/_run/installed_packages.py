@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import os
+import re
 import site
 import sys
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
 from importlib.metadata import Distribution
 from pathlib import Path
 
@@ -21,13 +22,15 @@ from .._binary.build_record import RECORD_FILE
 from .._binary.loader import Loader
 from .._build.context import BuildContext
 from .._errors import BuildError
-from .._toolchain.architectures import Arch
-from .._toolchain.gpus import Gpu
+from .._process import read_text
+from .._toolchain.architectures import Arch, canonical
 from .direct_url import read_direct_url
+from .install_archs import Coverage, Wanted
 
 # The installed packages. A key is the path and the ctime of a package's RECORD file, so a package
 # that is reinstalled gets a new key.
 Snapshot = dict[tuple[str, int], Distribution]
+_JIT_CALL = re.compile(r"(?:cpp_extension\.|(?<![\w.]))(?:load|load_inline|_jit_compile)\(")
 
 
 @dataclass(frozen=True)
@@ -36,17 +39,19 @@ class PackageReport:
 
     distribution: Distribution
     libraries: dict[str, Library]  # those that use torch or have device code, by path
-    problems: list[BuildError]
+    errors: list[BuildError]  # these fail the command
+    warnings: list[BuildError]
     was_built: bool  # by this command
-    was_named: bool  # by the user, as opposed to being a dependency
+    compiles_at_import: bool = False  # with torch's JIT loader
 
     @property
-    def errors(self) -> list[BuildError]:
-        """The problems that fail the command. The other problems are warnings."""
-        if not (self.was_named or self.was_built):
-            return []
-        # A machine that builds for others, as in `docker build`, rightly has no driver.
-        return [problem for problem in self.problems if "libcuda.so" not in problem.summary]
+    def archs(self) -> dict[str, tuple[Arch, ...]]:
+        """The architectures of each library's kernels, sorted."""
+        archs = {}
+        for path, library in self.libraries.items():
+            sources = verdict.sources_with_kernels(library) or library.images
+            archs[path] = canonical(image.arch for images in sources for image in images)
+        return archs
 
     @property
     def needs_rebuild(self) -> bool:
@@ -83,39 +88,64 @@ def check_packages(
     before: Snapshot,
     named: Collection[str],
     built: Collection[str],
-    archs: Sequence[Arch],
+    wanted: Wanted,
     context: BuildContext,
 ) -> list[PackageReport]:
-    """Check each package that is new, or that the command names. `archs` are those of `--arch`."""
-    torch = context.framework
-    loader = Loader(context.environment, torch)
-    wanted_gpus = [Gpu("the architecture", arch.with_ptx(False)) for arch in archs]
+    """Check each package that is new, or that the command names."""
     reports = []
     for key, distribution in take_snapshot(installer).items():
-        name = canonicalize_name(distribution.name or "")
-        was_named, was_built = name in named, name in built
-        if name == "torch" or (key in before and not was_named):
+        if key in before and _name_in_path(key[0]) not in named:
             continue
-        artifact = _read_artifact(name, distribution)
-        artifact.select(torch)
-        extensions = {
-            path: library for path, library in artifact.libraries.items() if _is_extension(library)
-        }
-        problems = []
-        if extensions:
-            # A build follows `--arch` as far as its sources allow, and has said where they don't.
-            gpus = wanted_gpus if wanted_gpus and not was_built else context.gpus
-            problems += verdict.load_problems(artifact, torch, loader)
-            problems += verdict.run_problems(artifact, gpus, torch)
-        if extensions or was_named:
-            reports.append(PackageReport(distribution, extensions, problems, was_built, was_named))
+        name = canonicalize_name(distribution.name or "")
+        if name == "torch":
+            continue
+        report = check_package(distribution, name in built, wanted, context)
+        if name not in named and name not in built:  # the user isn't answerable for a dependency
+            report = replace(report, errors=[], warnings=report.errors + report.warnings)
+        if name in named and not report.libraries:
+            report = replace(report, compiles_at_import=compiles_at_import(distribution))
+        if report.libraries or name in named:
+            reports.append(report)
     return reports
+
+
+def _name_in_path(record: str) -> str:
+    """Return a package's name from its RECORD's path, which is quicker than from its metadata."""
+    return canonicalize_name(Path(record).parent.stem.rpartition("-")[0])
+
+
+def check_package(
+    distribution: Distribution, was_built: bool, wanted: Wanted, context: BuildContext
+) -> PackageReport:
+    """Check that a package's extensions load, and have code for the wanted GPUs."""
+    torch = context.framework
+    artifact = _read_artifact(distribution.name, distribution)
+    artifact.select(torch)
+    extensions = {path: one for path, one in artifact.libraries.items() if _is_extension(one)}
+    report = PackageReport(distribution, extensions, [], [], was_built)
+    if not extensions:
+        return report
+    for problem in verdict.load_problems(artifact, torch, Loader(context.environment, torch)):
+        # A machine that builds for others, as in `docker build`, rightly has no driver.
+        (report.warnings if "libcuda.so" in problem.summary else report.errors).append(problem)
+    for gap in Coverage(extensions, was_built, wanted, context).gaps():
+        (report.errors if gap.is_error else report.warnings).append(gap.problem)
+    return report
+
+
+def compiles_at_import(distribution: Distribution) -> bool:
+    """Return whether a package's own modules call torch's JIT loader."""
+    for path in _files(distribution, lambda name: name.endswith(".py") and name != "setup.py"):
+        text = read_text(path)
+        if "cpp_extension" in text and _JIT_CALL.search(text):
+            return True
+    return False
 
 
 def _read_artifact(name: str, distribution: Distribution) -> Artifact:
     artifact = Artifact(name)
     artifact.add_record(distribution.read_text(RECORD_FILE))
-    for path in _library_files(distribution):
+    for path in _files(distribution, is_library):
         with contextlib.suppress(BuildError, OSError):  # a .so file may be a linker script
             artifact.add(str(path))
     return artifact
@@ -127,17 +157,17 @@ def _is_extension(library: Library) -> bool:
     return uses_torch or any(library.images)
 
 
-def _library_files(distribution: Distribution) -> Iterator[Path]:
-    """Yield a package's libraries, including those that an editable install left in its sources."""
+def _files(distribution: Distribution, is_wanted: Callable[[str], bool]) -> Iterator[Path]:
+    """Yield a package's files by their names, with those of an editable install's sources."""
     for file in distribution.files or ():
-        if is_library(file.name):
+        if is_wanted(file.name):
             yield Path(str(file.locate()))
     origin = read_direct_url(distribution)
     if origin is None or origin.editable_directory is None:
         return
     for directory, subdirectories, names in os.walk(origin.editable_directory):
         subdirectories[:] = filter(_may_be_a_package, subdirectories)
-        for name in filter(is_library, names):
+        for name in filter(is_wanted, names):
             is_for_this_python = f".{sys.implementation.cache_tag}" in name
             if is_for_this_python or ".cpython-" not in name:
                 yield Path(directory, name)

@@ -234,7 +234,11 @@ class UvPlan:
     @property
     def is_conflict(self) -> bool:
         """Whether the requirements rule one another out, or want a torch from a URL."""
-        return "No solution found" in self.text or "\n + torch @ " in self.text
+        if "No solution found" not in self.text:
+            return "\n + torch @ " in self.text
+        # uv says the same of a package that doesn't exist.
+        names_torch = re.search(r"(?<![\w-])torch(?![\w-])", self.message)
+        return bool(names_torch) or not re.search(r"not found in|no versions? of", self.message)
 
     def changes_torch(self, *, installs_elsewhere: bool) -> bool:
         """Return whether the environment's torch would change.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import os
 import re
 import sys
@@ -13,7 +12,6 @@ from types import FrameType, SimpleNamespace
 from typing import Any
 
 from .._build.context import BuildContext, current_context
-from .._environment import RUN_VARIABLE
 from .._errors import BuildError
 from .._process import read_text
 from .._toolchain.architectures import Arch
@@ -128,10 +126,6 @@ def before_commands(distribution: Any, script: str) -> None:
     if _COMPILING_COMMANDS.isdisjoint(distribution.commands):
         return
     name = distribution.get_name()
-    built_list = json.loads(os.environ.get(RUN_VARIABLE, "{}")).get("built")
-    if built_list:  # `install` reads this file to learn which packages it has built
-        with open(built_list, "a", encoding="utf-8") as file:
-            print(name, file=file)
     names_an_extension = re.search(r"(?:CUDA|Cpp)Extension\b", read_text(Path(script)))
     if names_an_extension and not distribution.ext_modules:
         current_context(quiet=True, for_a_build=True).reporter.warn(

@@ -50,7 +50,7 @@ def test_another_environment_is_refused():
 def test_a_rebuild_keeps_the_index_the_destination_and_the_settings(make_installer, tmp_path):
     index = (tmp_path / "index").as_uri()
     installer = make_installer(f"-qU -i {index} --target /site -Cdebug=true demo other")
-    report = PackageReport(installed(tmp_path), {}, [], was_built=False, was_named=True)
+    report = PackageReport(installed(tmp_path), {}, [], [], was_built=False)
     arguments = rebuild_arguments(installer, report)
     assert arguments[:5] == ["--force-reinstall", "--upgrade", "--no-deps", "--no-binary", "demo"]
     assert arguments[-1] == "demo==1.0"
@@ -177,17 +177,14 @@ def test_a_package_is_rebuilt_from_where_it_came_from(direct_url, expected, tmp_
 
 
 @pytest.mark.parametrize(
-    ("problem", "was_named", "was_built", "fails", "is_rebuilt"),
+    ("text", "is_conflict"),
     [
-        ("undefined symbol", True, False, True, True),
-        ("undefined symbol", False, True, True, False),
-        ("undefined symbol", True, True, True, False),
-        ("undefined symbol", False, False, False, False),
-        ("libcuda.so.1 is missing", True, False, False, False),
+        ("Because top==2 depends on torch<2 and torch===2.14.1, we can conclude", True),
+        ("Because there is no version of torch==1.4 and top==2 depends on torch==1.4", True),
+        ("Because top depends on triton==2.0 and triton==3.8.0, we can conclude", True),
+        ("Because torch-scater was not found in the package registry and you require it", False),
+        ("Because there is no version of top==9 and you require top==9", False),
     ],
 )
-def test_which_problems_fail_the_command_and_which_get_a_rebuild(
-    problem, was_named, was_built, fails, is_rebuilt, tmp_path
-):
-    report = PackageReport(installed(tmp_path), {}, [BuildError(problem)], was_built, was_named)
-    assert (bool(report.errors), report.needs_rebuild) == (fails, is_rebuilt)
+def test_a_package_that_uv_cannot_find_is_no_conflict(text, is_conflict):
+    assert UvPlan(1, f"No solution found when resolving:\n{text}").is_conflict == is_conflict

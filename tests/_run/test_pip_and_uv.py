@@ -1,6 +1,7 @@
 """How `install` and `run` drive the real pip and uv. torch is a fake, and nvcc never runs."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -198,6 +199,64 @@ def test_a_setup_py_cannot_have_pip_replace_torch(options, user):
 def test_a_failed_build_is_not_blamed_on_a_conflict(user):
     output = user.tool("install", user.project("bad", "raise SystemExit('no good')"), ok=False)
     assert "no good" in output and "--no-deps" not in output
+
+
+# A backend that isn't setuptools, and that runs a tool which it asks for only at build time.
+BACKEND = """\
+import os, setuptools.build_meta, subprocess, sys
+
+def get_requires_for_build_wheel(config_settings=None):
+    print("looking for a tool")
+    return [config_settings["tool"]]
+
+def build_wheel(wheel_directory, config_settings=None, metadata_directory=None):
+    subprocess.run([sys.executable, "-m", config_settings["tool"]], check=True)
+    return setuptools.build_meta.build_wheel(wheel_directory)
+"""
+WARNINGS = "for line in range(500): print(f'a.cu({line}): warning #177-D: unused')"
+
+
+def with_own_backend(user, tool):
+    """Write a project whose backend needs a tool with this code, and return install's arguments."""
+    user.index.add(write_wheel(user.directory / "files", "maker", "1", {"maker.py": tool}))
+    user.project("top", value="os.environ.get('CUDA_BUILD_EXT_LAZY')")
+    user.write("top/backend.py", BACKEND)
+    system = "requires = []\nbuild-backend = 'backend'\nbackend-path = ['.']"
+    user.write("top/pyproject.toml", f"[build-system]\n{system}")
+    return "install", "--config-settings=tool=maker", "./top"
+
+
+def log_named_in(output):
+    return Path(re.search(r"the build's output.* is in (.*)", output)[1]).read_text()
+
+
+@only("pip", "uv")
+def test_another_backend_gets_what_it_asks_for_and_its_warnings_go_to_a_log(user):
+    output = user.tool(*with_own_backend(user, WARNINGS), "--lazy")
+    assert user.text("top") == "1" and not list(user.site.glob("maker*"))
+    assert "with 500 compiler warnings" in output and "unused" not in output
+    assert "a.cu(499): warning" in log_named_in(output)
+
+
+@only("pip", pytest.param("uv", marks=slow))
+def test_a_failed_build_shows_its_first_error_and_the_log_has_the_rest(user):
+    errors = "print('a.cu(7): error: first'); print('a.cu(8): error: second'); exit(1)"
+    output = user.tool(*with_own_backend(user, f"{WARNINGS}\n{errors}"), ok=False)
+    assert "error: first" in output and "error: second" not in output and "unused" not in output
+    assert "error: second" in log_named_in(output) and "--no-deps" not in output
+
+
+@slow
+@only("pip")
+def test_verbose_shows_all_of_a_builds_output(user):
+    assert "a.cu(499): warning" in user.tool(*with_own_backend(user, WARNINGS), "-v")
+
+
+@only("pip")
+def test_a_package_that_compiles_at_import_is_told_how_to_run(user):
+    code = "from torch.utils.cpp_extension import load\nkernels = load('k', ['k.cu'])"
+    wheel = write_wheel(user.directory / "files", "late", "1", {"late.py": code})
+    assert "cuda-build-ext run -- python" in user.tool("install", wheel)
 
 
 @pytest.fixture(scope="module")

@@ -37,16 +37,16 @@ def install() -> None:
     is_under_install = '"requirements":' in _SETTINGS  # this test spares importing `json`
     if is_under_install:
         patches["pip._internal.commands.install"] = _protect_torch
-    if is_under_install and _is_a_backend_hook():
-        _make_package_importable()
-        from cuda_build_ext._run import build_requirements
-
-        patches["setuptools"] = build_requirements.start(_SETTINGS).watch_setup
     sys.meta_path.insert(0, _AfterImport(patches))
     for name in patches.keys() & sys.modules.keys():
         patches[name](sys.modules[name])
     _import_torch_when_needed()
     _explain_uncaught_errors()
+    if is_under_install and _is_a_backend_hook():
+        _make_package_importable()
+        from cuda_build_ext._run import backend_hooks
+
+        backend_hooks.prepare(_SETTINGS, patches)
 
 
 class _AfterImport:
