@@ -6,15 +6,42 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from .._build.compile import OBJECT, PREFIX_SUFFIX
+from .._build.scheduler.step import CommandRunner
 from .._toolchain.launchers import Launcher
+from .dry_run import NvccSteps
 from .header_owners import HeaderDirectories
 from .line_markers import rename_directory
 
 HOST_PASS = "host"  # a device pass is named after its virtual architecture, such as `compute_80`
 # A stub uses none of its parameters and never returns, so these flags would warn of it.
 _WARNS_OF_STUBS = re.compile(r"-W(?:extra|unused-parameter|\S*noreturn)?(?![\w-])")
+
+
+class Variant(Protocol):
+    """Another strategy's changes to the steps of a CUDA source. `lazy` is made in this way.
+
+    If it gives a reason against a source, the unchanged steps compile that source.
+    """
+
+    def reason_to_refuse(self, nvcc: NvccSteps) -> str:
+        """Return why it can't take a source for which nvcc has these commands, or ""."""
+
+    def rewrite(self, context: FastContext, pass_name: str, whole: str, shaken: str) -> str:
+        """Return the text for a pass to compile, given that text before and after tree shaking."""
+
+    def assembly(self, context: FastContext, nvcc: NvccSteps) -> str:
+        """Return assembly to add to the host's, once all device code is there."""
+
+    def reason_to_discard(
+        self, context: FastContext, runner: CommandRunner, nvcc: NvccSteps
+    ) -> str:
+        """Return why the finished object must not be used, or ""."""
+
+    def note_reason(self, context: FastContext, runner: CommandRunner, reason: str) -> None:
+        """Tell the user one of those reasons."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +66,7 @@ class FastContext:
     needs_same_bytes: bool = False  # as plain nvcc gives, and whatever the number of cores
     is_verified: bool = False  # whether `verify` will compare its code with a plain compile's
     keep_whole_because: str = ""  # why nothing may be tree-shaken, if that is so
+    variant: Variant | None = None
 
     @property
     def compiler(self) -> tuple[str, ...]:

@@ -95,6 +95,9 @@ def assemble(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> No
     if template != Path(context.path(_WRAPPER_TEMPLATE)).read_bytes():
         raise runner.failure("fatbinary wrapped the device code in an unexpected way")
     Path(context.path(_DATA_FILE)).write_bytes(device_code)
+    if context.variant:
+        with open(context.path(_ASSEMBLY), "a", encoding="ascii") as file:
+            file.write(context.variant.assembly(context, nvcc))
     assembly = ["-x", "assembler", context.path(_ASSEMBLY), f"-Wa,-I{context.directory}"]
     runner.run([*nvcc.host_compiler, "-w", "-c", *assembly, "-o", context.object])
     safety_checks.require_definitions(context, runner)

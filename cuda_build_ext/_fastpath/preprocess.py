@@ -53,12 +53,24 @@ def shake_file(
     into: str = "",
 ) -> bool:
     """Tree-shake a preprocessed file, in place or `into` another. Return whether it changed."""
-    unit = read_unit(path)
+    whole = read_unit(path)
+    unit = _shake(context, runner, whole, pass_name, strip_bodies)
+    if context.variant:
+        unit = context.variant.rewrite(context, pass_name, whole, unit)
+    if unit != whole:
+        write_unit(into or path, unit)
+    return unit != whole
+
+
+def _shake(
+    context: FastContext, runner: CommandRunner, unit: str, pass_name: str, strip_bodies: bool
+) -> str:
+    """Return a translation unit tree-shaken, or as it is if it can't be."""
     if not includes_torch(unit):
-        return False
+        return unit
     if context.keep_whole_because:
         _note_kept_whole(context, runner, context.keep_whole_because)
-        return False
+        return unit
     # Not at the top: compiling its patterns takes 0.1 s, and many steps don't need them.
     from .tree_shake import UnreadableError, tree_shake
 
@@ -72,10 +84,9 @@ def shake_file(
         )
     except UnreadableError as error:
         _note_kept_whole(context, runner, str(error))
-        return False
+        return unit
     safety_checks.record_removals(context, pass_name, shaken)
-    write_unit(into or path, shaken.unit)
-    return shaken.unit != unit
+    return shaken.unit
 
 
 def _note_kept_whole(context: FastContext, runner: CommandRunner, reason: str) -> None:

@@ -85,7 +85,9 @@ def classify_failure(context: FastContext, runner: CommandRunner) -> Iterator[No
         yield
     except StepFailedError:
         output = context.with_real_paths(runner.result.output)
-        runner.result.may_be_strategys_fault = not _is_users_error(context, output)
+        # What a variant does to the text could look like any mistake of the user's.
+        is_users = context.variant is None and _is_users_error(context, output)
+        runner.result.may_be_strategys_fault = not is_users
         runner.result.would_repeat = would_fail_again(output)
         runner.result.has_torch_headers = was_tree_shaken(context.directory)
         raise

@@ -25,7 +25,7 @@ from .._build.strategy import CompileJob
 from .._cache.store import digest_of
 from .._toolchain.flags import Trait, first_with
 from . import cxx, device, host, safety_checks
-from .context import HOST_PASS, FastContext
+from .context import HOST_PASS, FastContext, Variant
 from .dry_run import DevicePass, NvccSteps, UnexpectedStepsError, parse_dry_run
 from .header_owners import cuda_include_directories, find_directories
 from .preprocess import preprocess_and_shake
@@ -34,12 +34,14 @@ from .verify import compare_cuda, compare_cxx, compile_plain
 _MAX_PTXAS_THREADS = 8  # each takes memory
 
 # A step's work. It is pickled, so it must be a module's function or a `partial` of one.
-Action = Callable[[FastContext, CommandRunner], None]
+Action = Callable[[FastContext, CommandRunner], CompileSteps | None]
 
 
-def fast_steps(job: CompileJob, *, verify: bool, keep_whole_because: str) -> CompileSteps:
+def fast_steps(
+    job: CompileJob, *, verify: bool, keep_whole_because: str, variant: Variant | None = None
+) -> CompileSteps:
     """Return the steps for a C++ source. For a CUDA source, return one that works out the rest."""
-    context = _make_context(job, verify, keep_whole_because)
+    context = replace(_make_context(job, verify, keep_whole_because), variant=variant)
     if job.command.toolkit is None:
         return cxx_steps(context, verify=verify)
     action = partial(_dry_run, context, job.extension, verify)
@@ -127,11 +129,11 @@ class _Graph:
 
 def _run_action(
     action: Action, context: FastContext, variables: dict[str, str], runner: CommandRunner
-) -> None:
+) -> CompileSteps | None:
     """Run a step, after whose failure the build may try a plain compile."""
     runner.variables.update(variables)
     with safety_checks.classify_failure(context, runner):
-        action(context, runner)
+        return action(context, runner)
 
 
 def _run_verification(
@@ -171,7 +173,28 @@ def _dry_run(
         raise runner.failure(str(error)) from None
     if not verify:  # `verify` takes plain nvcc's
         Path(nvcc.module_id_file).write_text(_module_id(extension, context.source))
+    if context.variant:
+        reason = context.variant.reason_to_refuse(nvcc)
+        if reason:
+            return _steps_without_variant(context, runner, nvcc, reason)
     return cuda_steps(context, nvcc, verify=verify)
+
+
+def _judge_variant(
+    context: FastContext, runner: CommandRunner, nvcc: NvccSteps
+) -> CompileSteps | None:
+    """Return the steps that compile the source again, if the variant's object won't do."""
+    assert context.variant is not None
+    reason = context.variant.reason_to_discard(context, runner, nvcc)
+    return _steps_without_variant(context, runner, nvcc, reason) if reason else None
+
+
+def _steps_without_variant(
+    context: FastContext, runner: CommandRunner, nvcc: NvccSteps, reason: str
+) -> CompileSteps:
+    assert context.variant is not None
+    context.variant.note_reason(context, runner, reason)
+    return cuda_steps(replace(context, variant=None), nvcc, verify=False)
 
 
 def _module_id(extension: str, source: str) -> str:
@@ -204,6 +227,8 @@ def cuda_steps(context: FastContext, nvcc: NvccSteps, *, verify: bool) -> Compil
         graph.add("host", partial(host.compile_to_assembly, nvcc=nvcc), after=host_inputs)
         graph.add("assemble", partial(host.assemble, nvcc=nvcc), after=graph.steps, weight=0.05)
 
+    if context.variant:
+        graph.add("judge", partial(_judge_variant, nvcc=nvcc), after=graph.steps[-1:], weight=0.02)
     if verify:
         graph.add_comparison(partial(compare_cuda, nvcc=nvcc))
     return graph.finish([HOST_PASS, *(device_pass.name for device_pass in nvcc.device_passes)])

@@ -360,10 +360,10 @@ def _cache_directory(settings: Settings, environment: Environment) -> str | None
         parent = environment.get("XDG_CACHE_HOME") or ""
         directory = os.path.join(parent if os.path.isabs(parent) else "~/.cache", "cuda-build-ext")
     directory = os.path.expanduser(directory)
-    return _temporary_cache() if _lacks_home(directory) else directory
+    return temporary_cache() if _lacks_home(directory) else directory
 
 
-def _temporary_cache() -> str | None:
+def temporary_cache() -> str | None:
     """Make a cache in the temporary directory. Return None if another user has taken its name."""
     import tempfile
 
