@@ -71,6 +71,10 @@ class ExtensionSpec:
     base_flags: tuple[str, ...] = ()  # before all others, for C and C++ sources
     cxx_flags: tuple[str, ...] = ()
     nvcc_flags: tuple[str, ...] = ()
+    # The sources that have flags of their own, in the place of `cxx_flags` or `nvcc_flags`.
+    source_flags: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    # Each has a glob, its constraint and its sources. The glob is empty for the whole extension.
+    supported_archs: tuple[tuple[str, str, tuple[str, ...]], ...] = ()
     archs: str | None = None  # the list of architectures that the project needs
     source_archs: tuple[tuple[str, str], ...] = ()  # sources that have a list of their own
     late_macros: tuple[str, ...] = ()  # after the project's flags
@@ -107,3 +111,4 @@ class BuildRequest:
     jobs: int | None = None
     force: bool = False  # compile and link even what the cache has
     is_partial: bool = False  # other extensions of the same command are in other requests
+    has_other_kernels: bool = False  # and one of those may have code for a wanted GPU

@@ -70,7 +70,8 @@ def settings_page() -> str:
         "## `[tool.cuda-build-ext]`",
         _keys(Settings),
         "## `[[tool.cuda-build-ext.extensions]]`",
-        "Only the backend reads these. Paths are relative to `pyproject.toml`.",
+        "Only the backend reads this table. Paths are relative to `pyproject.toml`. In a setup.py, "
+        "each key is an\nargument of `CUDAExtension` and `CppExtension`, with underscores.",
         _keys(DeclaredExtension),
         "### `cpu`",
         _keys(CpuVariant),

@@ -17,10 +17,11 @@ from .._binary.build_record import BuildRecord
 from .._build.context import BuildContext
 from .._errors import BuildError
 from .._settings.declared import declared_extensions
+from .._setuptools import declarations
+from .._setuptools.generate import generate_all
 from . import metadata, pyproject
 from .extensions import make_extension
 from .find_torch import MissingTorch
-from .generate import generate_all
 from .installer import Installer, requirements_on_torch
 from .source_hash import SourceHash, hash_project
 
@@ -108,28 +109,17 @@ class Project:
         clashes = {extension.name for extension in extensions} & {table.name for table in tables}
         if clashes:
             raise BuildError(f"{min(clashes)} is declared in both setup.py and pyproject.toml")
-        generate_all(tables, context)
-        why_cpu = None if is_sdist else self._reason_for_cpu_variants()
-        for table in tables:
-            if why_cpu and table.cpu:
-                context.reporter.warn(f"building the CPU-only variant of {table.name}: {why_cpu}")
-            extensions.append(make_extension(table, context, for_cpu=bool(why_cpu)))
+        from_setup_py = map(declarations.with_own_paths, declarations.unfinished(extensions))
+        generate_all([*from_setup_py, *tables], context)
+        extensions += map(make_extension, tables)
+        for extension in declarations.unfinished(extensions):
+            declarations.finish(extension, context, is_for_sdist=is_sdist)
         if settings.skip and not is_sdist:
             context.reporter.warn("skip is set: this wheel holds no compiled extension")
             extensions = []
         elif settings.cpu_only and not is_sdist:
             extensions = self._without_cuda(extensions)
         self.distribution.ext_modules = extensions or None
-
-    def _reason_for_cpu_variants(self) -> str | None:
-        """Say why each extension's `cpu` table applies, or return None if it doesn't."""
-        torch = self.context.framework
-        if self.context.settings.cpu_only:
-            return "cpu-only is set"
-        is_forced = self.context.environment.get("FORCE_CUDA") not in (None, "0")
-        if torch is not None and torch.cuda is None and not torch.is_rocm and not is_forced:
-            return f"{torch} has no CUDA"
-        return None
 
     def _without_cuda(self, extensions: list[Extension]) -> list[Extension]:
         """Drop the extensions that use CUDA. Raises `BuildError` if one isn't optional."""

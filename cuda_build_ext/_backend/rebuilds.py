@@ -13,12 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from .._environment import read_environment
-from .._settings.declared import declared_extensions
 from .._setuptools import setup_run
 from .._setuptools.build_inputs import ONE_OFF_SETTINGS
 from .._setuptools.source_files import project_files
 from . import pyproject
-from .generate import declared_globs
 from .project import Project, Purpose
 
 # uv watches these, unless the project has a list of its own.
@@ -39,10 +37,6 @@ def traced(project: Project, config_settings: Mapping[str, Any] | None) -> Itera
     if arguments:
         command.append(f"-C--build-option={shlex.join(arguments)}")
     run = setup_run.SetupRun(command, "pip install", read_environment().variables)
-    for table in declared_extensions(os.getcwd()):
-        for pattern in declared_globs(table):
-            full = os.path.join(glob.escape(os.getcwd()), pattern.replace("\\", "/"))
-            run.inputs.reads.globs.add(full)
     with setup_run.started(run):
         yield
 

@@ -28,6 +28,7 @@ from .._files import file_digest
 from .._settings import FLAG_SETTINGS
 from .._setuptools import torch_changes
 from .._setuptools.compiler_changes import is_from
+from .._setuptools.extension import declaration_of
 from .._setuptools.source_files import all_flags, is_installed, options_in
 from .._setuptools.translate import package_include_dirs
 from .._toolchain.compilers import split_command
@@ -246,7 +247,11 @@ def _command_options(distribution: Any) -> Iterator[tuple[str, str, object]]:
 
 def _extension_options(extension: Extension, context: BuildContext) -> dict[str, object]:
     options = {name: value for name, value in vars(extension).items() if not name.startswith("_")}
-    options.pop("declared", None)  # it follows from pyproject.toml, which is among the files
+    # Its other keys have been turned into setuptools' own attributes.
+    declared = declaration_of(extension)
+    options.pop("declared", None)
+    for name in ("archs", "source_archs", "supported_archs", "source_flags", "generate"):
+        options[name] = getattr(declared, name)
     options["include_dirs"] = _own_directories(extension.include_dirs)
     options["library_dirs"] = _own_directories(extension.library_dirs)
     headers = package_include_dirs(extension, context)

@@ -12,8 +12,8 @@ from .._environment import Environment
 from .._errors import BuildError
 from .._log import Reporter
 from .._request import ExtensionSpec, is_cuda_source, rpath_flags
-from .._toolchain.architecture_choice import ARCH_OPTIONS, Architectures
-from .._toolchain.architectures import Arch, canonical
+from .._toolchain.architecture_flags import ARCH_OPTIONS, as_lto
+from .._toolchain.architectures import Arch, Architectures, canonical
 from .._toolchain.compiler_choice import user_nvcc_options
 from .._toolchain.compilers import Compiler
 from .._toolchain.flags import (
@@ -28,6 +28,7 @@ from .._toolchain.toolkits import Toolkit
 from .._toolchain.torch_install import Framework
 from .commands import CompileCommand, ExtensionPlan, LinkCommand
 from .project_flags import (
+    for_source,
     local_flags,
     local_path,
     stable_abi_floor,
@@ -37,6 +38,7 @@ from .project_flags import (
 
 # Naming these would break the compiler's own #include_next.
 _DEFAULT_INCLUDE_DIRS = ("/usr/include",)
+_LTO_OPTIONS = ("-dlto", "--dlink-time-opt")
 # GCC and nvcc each pass all options on in one string, even those from a response file, and Linux
 # limits such a string to 128 KiB.
 _MAX_OPTION_BYTES = 120 * 1024
@@ -122,8 +124,9 @@ class Planner:
 
     def _compile_with_fallback(self, source: str, as_given: str) -> CompileCommand:
         """Make the command for one source, with a second one if its C++ standard is raised."""
-        command = self._compile(source, as_given)
-        fallback = replace(self, raises_standard=False)._compile(source, as_given)
+        planner = replace(self, spec=for_source(self.spec, as_given))
+        command = planner._compile(source, as_given)
+        fallback = replace(planner, raises_standard=False)._compile(source, as_given)
         if fallback == command:
             return command
         if fallback.toolkit is None:
@@ -190,9 +193,14 @@ class Planner:
             verbatim += includes + prefix_map  # all of them, so that they stay in order
         else:
             leading += includes + [f"-Xcompiler={flag}" for flag in prefix_map]
+        arch_flags = architectures.flags
+        without_lto = [each for each in project_options if each.name not in _LTO_OPTIONS]
+        has_gencode = any(option.name == "-gencode" for option in parse_nvcc_args(arch_flags))
+        if has_gencode and without_lto != project_options:  # nvcc refuses the two together
+            project_options, arch_flags = without_lto, as_lto(arch_flags)
         return CompileCommand(
             source,
-            self._nvcc_flags(leading, project_options, architectures.flags),
+            self._nvcc_flags(leading, project_options, arch_flags),
             self.choices.host,
             self.choices.toolkit,
             verbatim_flags=tuple(local_flags(verbatim, self.root)),
@@ -338,13 +346,14 @@ class Planner:
     def _device_link_flags(self) -> tuple[str, ...] | None:
         """Return nvcc's flags for linking relocatable device code, or None if there is none."""
         spec = self.spec
-        compile_options = parse_nvcc_args(spec.nvcc_flags)
-        is_needed = spec.device_link_flags is not None or is_relocatable(compile_options)
+        own_flags = [flags for source, flags in spec.source_flags if is_cuda_source(source)]
+        compile_options = [parse_nvcc_args(flags) for flags in (spec.nvcc_flags, *own_flags)]
+        is_needed = spec.device_link_flags is not None or any(map(is_relocatable, compile_options))
         if not (spec.has_cuda_sources and is_needed):
             return None
         given = spec.device_link_flags or ()
         options = [option for option in parse_nvcc_args(given) if option.name != "-dlink"]
-        if uses_device_lto(compile_options) and "-dlto" not in given:
+        if any(map(uses_device_lto, compile_options)) and "-dlto" not in given:
             options += parse_nvcc_args(["-dlto"])
         arch_options = []
         for chosen in self.choices.architectures.values():

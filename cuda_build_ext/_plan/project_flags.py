@@ -107,8 +107,25 @@ def _requested_stable_abi(flags: Sequence[str], torch: Framework) -> Version | N
     return torch.short_version if "TORCH_STABLE_ONLY" in defined_macros(flags) else None
 
 
+def for_source(spec: ExtensionSpec, source: str) -> ExtensionSpec:
+    """Return the spec as one source sees it: with that source's own flags, if it has any."""
+    flags = dict(spec.source_flags).get(source)
+    if flags is None:
+        return spec
+    if is_cuda_source(source):
+        return replace(spec, nvcc_flags=flags, source_flags=())
+    return replace(spec, cxx_flags=flags, source_flags=())
+
+
 def with_settings(spec: ExtensionSpec, settings: Settings, cuda: Version | None) -> ExtensionSpec:
     """Add the flags that settings such as `debug` stand for. They override the project's flags."""
+    source_flags = []
+    for source, _ in spec.source_flags:
+        alone = with_settings(for_source(spec, source), settings, cuda)
+        source_flags.append(
+            (source, alone.nvcc_flags if is_cuda_source(source) else alone.cxx_flags)
+        )
+    spec = replace(spec, source_flags=tuple(source_flags))
     cxx_flags, nvcc_flags = list(spec.cxx_flags), list(spec.nvcc_flags)
     if settings.debug:
         cxx_flags += ["-g", "-O0"]

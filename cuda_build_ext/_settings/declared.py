@@ -1,4 +1,7 @@
-"""Read the extensions that `[[tool.cuda-build-ext.extensions]]` declares."""
+"""Declare the keys of an extension, and read `[[tool.cuda-build-ext.extensions]]`.
+
+`CppExtension` and `CUDAExtension` take the same keys as arguments.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,8 @@ from .tables import (
     DEFINES,
     EXTENSIONS_KEY,
     FLAGS,
+    FLAGS_BY_SOURCE,
+    SUPPORTED_ARCHS,
     SWITCH,
     SWITCH_OR_VERSION,
     TABLE_PLACE,
@@ -68,6 +73,12 @@ class DeclaredExtension:
     library_dirs: tuple[str, ...] = key((), TEXTS, "Search these directories for libraries.")
     cxx_flags: tuple[str, ...] = key((), FLAGS, "Pass these flags to the C++ compiler.")
     nvcc_flags: tuple[str, ...] = key((), FLAGS, "Pass these flags to nvcc.")
+    source_flags: tuple[tuple[str, tuple[str, ...]], ...] = key(
+        (),
+        FLAGS_BY_SOURCE,
+        "Pass each glob's flags to the compiler of the sources that match it, after the "
+        "extension's flags.",
+    )
     link_flags: tuple[str, ...] = key((), FLAGS, "Pass these flags to the linker.")
     depends: tuple[str, ...] = key(
         (), TEXTS, "Ship these further files or globs in the sdist, and rebuild when they change."
@@ -77,6 +88,13 @@ class DeclaredExtension:
     )
     openmp: bool = key(
         False, SWITCH, "Compile and link with OpenMP, without which `at::parallel_for` is serial."
+    )
+    supported_archs: tuple[tuple[str, str], ...] = key(
+        (),
+        SUPPORTED_ARCHS,
+        "Say which architectures the code supports, as in `>=8.0,<10.0` or `9.0a;10.0f`, for the "
+        "extension or in a table of globs for its sources. The first glob that matches counts. "
+        "What supports none of the wanted architectures is left out.",
     )
     archs: str | None = key(
         None, ARCHS, "Always build for these architectures, whatever `TORCH_CUDA_ARCH_LIST` says."

@@ -11,6 +11,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import field, fields
+from functools import partial
 from typing import Any, NamedTuple
 
 from .._errors import SettingError
@@ -144,13 +145,14 @@ def _parse_texts(value: object) -> tuple[str, ...]:
     """Parse a list of strings. A single string stands for a list of one."""
     if isinstance(value, Mapping):
         raise SettingError("this is a table, where a list is needed", fix='write ["…", "…"]')
-    items = value if isinstance(value, (list, tuple)) else [value]
+    is_collection = isinstance(value, Iterable) and not isinstance(value, (str, bytes))
+    items: Any = value if is_collection else [value]
     return tuple(_parse_text(item) for item in items)
 
 
 def _parse_flags(value: object) -> tuple[str, ...]:
     """Parse flags. One string is split as a shell would split it, and a list's items stay whole."""
-    if isinstance(value, list):
+    if isinstance(value, (list, tuple)):
         return _parse_texts([str(item) if type(item) is int else item for item in value])
     try:
         return tuple(shlex.split(_parse_text(value)))
@@ -187,10 +189,29 @@ def _parse_archs(value: object) -> str:
     return text
 
 
-def _parse_archs_by_source(value: object) -> tuple[tuple[str, str], ...]:
+def _parse_by_source(
+    parse: Callable[[object], object], example: str, value: object
+) -> tuple[tuple[str, object], ...]:
+    """Parse a table whose keys are globs for sources."""
     if not isinstance(value, Mapping) or any(isinstance(item, Mapping) for item in value.values()):
-        raise SettingError("this must be a table", fix='write { "csrc/hopper.cu" = "9.0a" }')
-    return tuple((pattern, _parse_archs(archs)) for pattern, archs in value.items())
+        raise SettingError("this must be a table", fix=f'write {{ "csrc/hopper.cu" = {example} }}')
+    return tuple((_parse_text(pattern), parse(item)) for pattern, item in value.items())
+
+
+def _parse_constraint(value: object) -> str:
+    """Check a constraint on architectures, and return it as one string."""
+    from .._toolchain.supported_archs import SupportedArchs  # not at the top, as above
+
+    text = ";".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
+    SupportedArchs.parse(text)
+    return text
+
+
+def _parse_supported_archs(value: object) -> tuple[tuple[str, object], ...]:
+    """Parse a table of constraints. One for the whole extension gets the empty glob."""
+    if isinstance(value, Mapping):
+        return _parse_by_source(_parse_constraint, '"9.0a"', value)
+    return (("", _parse_constraint(value)),)
 
 
 def _parse_version(value: object) -> Version:
@@ -215,7 +236,19 @@ FLAGS = Kind("list", _list_schema(), _parse_flags)
 DEFINES = Kind("list or table", _list_schema("object"), _parse_defines)
 ARCHS = Kind("architectures", _list_schema("number"), _parse_archs)
 ARCHS_BY_SOURCE = Kind(
-    "table", {"type": "object", "additionalProperties": ARCHS.schema}, _parse_archs_by_source
+    "table",
+    {"type": "object", "additionalProperties": ARCHS.schema},
+    partial(_parse_by_source, _parse_archs, '"9.0a"'),
+)
+FLAGS_BY_SOURCE = Kind(
+    "table",
+    {"type": "object", "additionalProperties": FLAGS.schema},
+    partial(_parse_by_source, _parse_flags, '["-O1"]'),
+)
+SUPPORTED_ARCHS = Kind(
+    "constraint, or table",
+    {**_list_schema("number", "object"), "additionalProperties": ARCHS.schema},
+    _parse_supported_archs,
 )
 VERSION = Kind("version", {"type": ["string", "number"]}, _parse_version)
 SWITCH_OR_VERSION = Kind(

@@ -30,9 +30,10 @@ from .._request import BuildRequest, ExtensionSpec
 from .._settings import Settings
 from .._settings.tables import key_names, unknown_key
 from .._signals import propagating_handler_errors
-from . import torch_changes, torch_fallback
+from . import declarations, torch_changes, torch_fallback
 from .compiler_changes import CompilerWatch
 from .editable import EditableInstall
+from .generate import generate_all
 from .source_files import project_files
 from .torch_fallback import BuilderChanges, ExtensionQueue
 from .translate import CallRecorder, to_spec, with_dependencies
@@ -155,6 +156,15 @@ class BuildExtension(EditableInstall, build_ext):
 
     def finalize_options(self) -> None:
         super().finalize_options()
+        # Our backend has done this already. An sdist needs it too, so it can't wait for `run`.
+        unfinished = declarations.unfinished(self.extensions or ())
+        if unfinished:
+            with _without_traceback():
+                if any(extension.declared.generate for extension in unfinished):
+                    generate_all(list(map(declarations.with_own_paths, unfinished)), self.context)
+                for extension in unfinished:
+                    declarations.finish(extension, self.context)
+            self._context = None  # a subclass may yet set variables
         if self._ignores_cache is None:  # a second call would see the value set below
             self._ignores_cache = bool(self.force)
         # setuptools would skip an extension by its files' times. Our cache decides by content.

@@ -28,7 +28,7 @@ from .._toolchain.flags import (
     values_with,
 )
 from .._toolchain.torch_install import torch_directory
-from .extension import TorchExtension
+from .extension import TorchExtension, declaration_of
 
 _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".ipp", ".tpp")
 _SKIPPED_DIRECTORIES = ("build", "dist", "site-packages", "node_modules")
@@ -51,6 +51,8 @@ def all_flags(extension: Extension, compiler: str | None = None) -> list[str]:
         groups = list(given.values())
     else:
         groups = [given.get(compiler)]
+    if compiler is None:
+        groups += [flags for _, flags in declaration_of(extension).source_flags]
     flags = [macro_flag(macro) for macro in extension.define_macros]
     for group in groups:
         flags += map(str, group or ())

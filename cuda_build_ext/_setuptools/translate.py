@@ -8,6 +8,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from setuptools import Extension
@@ -15,10 +16,12 @@ from setuptools import Extension
 from .._build.context import BuildContext
 from .._errors import SettingError
 from .._plan.project_flags import defined_macros, macro_flag
-from .._request import ExtensionSpec, openmp_flags, rpath_flags, uses_cuda
+from .._request import ExtensionSpec, is_cuda_source, openmp_flags, rpath_flags, uses_cuda
 from .._settings.tables import unknown_key
 from .._toolchain import nvidia_libraries
+from .._toolchain.architecture_flags import names_architectures, without_architectures
 from .._toolchain.compilers import split_command
+from .declarations import sources_matching
 from .extension import TorchExtension, declaration_of
 
 _FLAG_GROUPS = ("cxx", "nvcc", "nvcc_dlink", "sycl")
@@ -66,7 +69,7 @@ def to_spec(extension: Extension, recorder: CallRecorder, context: BuildContext)
     guessed: tuple[str, ...] = ()
     if not isinstance(extension, TorchExtension) and uses_cuda(sources, libraries):
         guessed = _torchs_guess_at_the_toolkit()
-    return ExtensionSpec(
+    spec = ExtensionSpec(
         name=extension.name,
         output=os.fspath(link_call["output"]),
         sources=sources,
@@ -75,8 +78,6 @@ def to_spec(extension: Extension, recorder: CallRecorder, context: BuildContext)
         base_flags=(*_base_flags(compiler.compiler_so, context), *debug),
         cxx_flags=groups["cxx"],
         nvcc_flags=(*debug, *groups["nvcc"]),
-        archs=declaration_of(extension).archs,
-        source_archs=declaration_of(extension).source_archs,
         late_macros=_torch_macros(extension, [*macros, *groups["cxx"], *groups["nvcc"]], context),
         device_link_flags=groups.get("nvcc_dlink"),
         base_link_flags=(*split_command(compiler.linker_so).flags, *debug),
@@ -92,6 +93,42 @@ def to_spec(extension: Extension, recorder: CallRecorder, context: BuildContext)
         uses_framework=uses_torch(extension, sources, include_dirs, context),
         optional=bool(extension.optional),
         is_module=True,
+    )
+    return with_source_tables(spec, extension, context)
+
+
+def with_source_tables(
+    spec: ExtensionSpec, extension: Extension, context: BuildContext
+) -> ExtensionSpec:
+    """Add what an extension declares about its architectures and its single sources."""
+    declared = declaration_of(extension)
+
+    def matching(pattern: str, key: str) -> tuple[str, ...]:
+        return sources_matching(pattern, key, extension, spec.sources, context)
+
+    source_archs: dict[str, str] = {}
+    for pattern, archs in declared.source_archs:
+        source_archs = {**dict.fromkeys(matching(pattern, "source-archs"), archs), **source_archs}
+    whole = tuple(filter(is_cuda_source, spec.sources)) or spec.sources
+    supported = [
+        (pattern, constraint, matching(pattern, "supported-archs") if pattern else whole)
+        for pattern, constraint in declared.supported_archs
+    ]
+    source_flags: dict[str, tuple[str, ...]] = {}
+    for pattern, flags in declared.source_flags:
+        for source in matching(pattern, "source-flags"):
+            source_flags[source] = (*source_flags.get(source, ()), *flags)
+    for source, flags in source_flags.items():
+        shared = spec.nvcc_flags if is_cuda_source(source) else spec.cxx_flags
+        if is_cuda_source(source) and (declared.archs or names_architectures(flags)):
+            shared = without_architectures(shared)
+        source_flags[source] = (*shared, *flags)
+    return replace(
+        spec,
+        archs=declared.archs,
+        source_archs=tuple(source_archs.items()),
+        supported_archs=tuple(supported),
+        source_flags=tuple(source_flags.items()),
     )
 
 

@@ -101,6 +101,35 @@ class Arch:
         return cls(int(digits[:-1]), int(digits[-1]), number[len(digits) :])
 
 
+FUTURE_GPU = Arch(99, 0)  # stands for the GPUs that can run only today's PTX
+
+
+@dataclass(frozen=True)
+class Architectures:
+    """The architectures that were chosen for a source, nvcc's flags for them, and the reason."""
+
+    archs: tuple[Arch, ...]  # empty if the source is left out
+    flags: tuple[str, ...]
+    reason: str
+    added: tuple[Arch, ...] = ()  # those that are beyond the project's own list
+    covered: tuple[Arch, ...] = ()  # the wanted GPUs that have code
+    gaps: tuple[tuple[Arch, str], ...] = ()  # each wanted GPU that has none, and why
+
+    @classmethod
+    def of(cls, archs: Iterable[Arch], reason: str) -> Architectures:
+        """Return these architectures with the usual flags for them."""
+        archs = canonical(archs)
+        return cls(archs, tuple(to_gencode(archs)), reason)
+
+    @property
+    def is_useful(self) -> bool:
+        """Whether there is code for a wanted GPU, or any code if no GPU in particular is wanted."""
+        return bool(self.covered if self.gaps else self.archs)
+
+    def __str__(self) -> str:
+        return f"{format_list(self.archs)} ({self.reason})"
+
+
 @dataclass(frozen=True)
 class ArchList:
     """A list of architectures as typed. Its keywords and families depend on the machine."""
@@ -153,6 +182,11 @@ def can_run(built: Arch, gpu: Arch, cuda: Version | None = None) -> bool:
     # A Tegra chip runs only its own machine code, except for Orin under a recent CUDA.
     is_unified = gpu.capability == _ORIN and cuda is not None and cuda >= _ORIN_UNIFIED_SINCE
     return built.major == gpu.major and not built.is_tegra and (is_unified or not gpu.is_tegra)
+
+
+def any_can_run(built: Iterable[Arch], gpu: Arch) -> bool:
+    """Return whether the code for one of these architectures runs on `gpu`."""
+    return any(can_run(arch, gpu) for arch in built)
 
 
 def format_list(archs: Iterable[Arch]) -> str:

@@ -266,7 +266,6 @@ def test_compile_commands_are_written_even_when_the_compile_fails(demo, tmp_path
         ('archs = "8,6"', {}, r"extensions\[0\].archs: '8,6' is ambiguous"),
         ('depends = "csrc"', {}, r"no file matches 'csrc'\n.*csrc/\*"),
         ('include-dirs = "gone"', {}, "'gone' is not a directory"),
-        ('source-archs = { "pyproject.toml" = 9.0 }', {}, "is none of its CUDA sources"),
         ("stable-abi = 2.1", {}, "stable-abi is 2.1, and must lie between"),
         ("cpu = { source = 'a' }", {}, r"extensions\[0\].cpu: this must be a table with sources"),
         (
