@@ -94,6 +94,11 @@ def linker_command(compiler: object, name: str, command: list[str]) -> Patch:
     return _replaced(compiler, name, command)
 
 
+def shared_object_linker(compiler: object, link: Callable[..., None]) -> Patch:
+    """Replace the method with which `build_ext` links an extension."""
+    return _replaced(compiler, "link_shared_object", link)
+
+
 # torch
 
 

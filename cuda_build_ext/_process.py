@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -49,7 +49,9 @@ def run_capture(
         return CapturedOutput(False, error.strerror or str(error))
     except subprocess.TimeoutExpired:
         return CapturedOutput(False, f"it gave no answer in {timeout:g} s")
-    return CapturedOutput(done.returncode == 0, os.fsdecode(done.stdout))
+    # On Windows, `os.fsdecode` would raise on the messages of a tool in another code page.
+    text = done.stdout.decode(sys.getfilesystemencoding(), "surrogateescape")
+    return CapturedOutput(done.returncode == 0, text)
 
 
 def read_text(path: Path) -> str:

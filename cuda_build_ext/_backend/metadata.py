@@ -21,6 +21,11 @@ def uses_cuda(extension: Extension) -> bool:
     return _request.uses_cuda(extension.sources, extension.libraries)
 
 
+def uses_gpu(extension: Extension) -> bool:
+    """Return whether an extension uses CUDA, or has been converted from that to ROCm."""
+    return uses_cuda(extension) or "amdhip64" in extension.libraries
+
+
 def uses_torch(extension: Extension) -> bool:
     return any(library.startswith(("torch", "c10")) for library in extension.libraries)
 
@@ -53,6 +58,8 @@ def local_label(extensions: Sequence[Extension], torch: Framework) -> str:
     """Return a local version label, such as `cu130torch2.14`."""
     has_cuda = any(map(uses_cuda, extensions))
     device = "cu{}{}".format(*torch.cuda) if torch.cuda and has_cuda else "cpu"
+    if torch.hip and any(map(uses_gpu, extensions)):
+        device = f"rocm{torch.hip.replace('.', '')}"
     return f"{device}torch{oldest_stable_torch(extensions, torch) or torch.short_version}"
 
 

@@ -16,9 +16,9 @@ from setuptools import Extension
 
 from .. import _patches
 from .._binary import import_check
+from .._binary.artifact import open_binary
 from .._binary.build_record import RECORD_FILE, BuildRecord, unstable_symbols
 from .._binary.cxx_names import demangled
-from .._binary.elf import read_elf
 from .._binary.fatbin import device_code
 from .._errors import BuildError
 from .._request import ExtensionSpec
@@ -162,10 +162,11 @@ class _BuildExt(BuildExtension if TYPE_CHECKING else object):  # type: ignore[mi
         """Build, and put an import check beside each copy of an extension that uses torch."""
         started_ns = time.time_ns()
         super().run()
-        # A build record describes only CUDA and CPU builds for Linux.
-        if torch_fallback.is_needed(self.extensions, self.context):
+        if torch_fallback.PLATFORM not in ("linux", "win32"):  # we can't read other binaries
             return
-        self.project.has_compiled = bool(self.built)
+        # auditwheel is told only of the libraries that a torch for CUDA loads itself.
+        is_other_platform = torch_fallback.is_needed(self.extensions, self.context)
+        self.project.has_compiled = bool(self.built) and not is_other_platform
         self._finish_source_hash(started_ns)
         record = self.project.record = self._make_record()
         # An editable install gets checks of another kind, from our base class.
@@ -229,23 +230,20 @@ class _BuildExt(BuildExtension if TYPE_CHECKING else object):  # type: ignore[mi
             targets={name: format_list(binary.archs) for name, binary in built.items()},
             sources=sources.digest if sources else "",
             repairs=tuple(sorted(repairs)),
+            torch_hip=torch.hip if any(map(metadata.uses_gpu, extensions)) else None,
         )
 
     def _describe_binary(self, extension: Extension) -> _Built:
         """Say what an extension was built with and for."""
-        library = self._locations(extension)[0]
-        unstable: tuple[str, ...] = ()
-        if metadata.uses_torch(extension):
-            unstable = tuple(unstable_symbols(read_elf(library)))
-        plan = self.built[extension.name]
-        if plan:
-            return _Built(plan.toolkit, plan.archs, plan.repairs, unstable)
-        if not metadata.uses_cuda(extension):
-            return _Built(None, (), unstable_symbols=unstable)
-        # torch's builder has compiled it, so only the binary knows the architectures.
-        archs = []
-        for images in device_code(read_elf(library)):
-            archs += [image.arch for image in images]
+        with open_binary(self._locations(extension)[0]) as binary:
+            unstable = tuple(unstable_symbols(binary)) if metadata.uses_torch(extension) else ()
+            plan = self.built[extension.name]
+            if plan:
+                return _Built(plan.toolkit, plan.archs, plan.repairs, unstable)
+            if not metadata.uses_cuda(extension) or self.context.torch.is_rocm:
+                return _Built(None, (), unstable_symbols=unstable)
+            # torch's builder has compiled it, so only the binary knows the architectures.
+            archs = [image.arch for images in device_code(binary) for image in images]
         return _Built(self.context.toolkit, canonical(archs), unstable_symbols=unstable)
 
     def _report_unstable_symbol(self, torch: Framework, extension: str, symbol: str) -> None:

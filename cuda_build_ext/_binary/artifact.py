@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
 import os
 import re
 import sys
 import zipfile
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from .._errors import BuildError
 from .._toolchain.torch_install import Framework
-from . import elf
+from . import elf, pe
 from .build_record import RECORD_FILE, BuildRecord, checked_record, read_records
 from .fatbin import device_code
 from .import_check import choose
@@ -26,6 +28,16 @@ _MAX_TEXT_SIZE = 16 * 1024**2
 def is_library(name: str) -> bool:
     """Return whether a file's name is that of a shared library for Linux."""
     return re.search(r"\.so(?:\.[\d.]+)?$", name) is not None
+
+
+@contextlib.contextmanager
+def open_binary(path: str) -> Iterator[elf.Elf | pe.Pe]:
+    """Read a library for Linux or Windows during a block."""
+    if pe.is_pe(path):
+        with pe.open_pe(path) as file:
+            yield file
+    else:
+        yield elf.read_elf(path)
 
 
 class Library:

@@ -14,6 +14,7 @@ from urllib.parse import parse_qsl, urlencode
 
 from .._errors import BuildError
 from .elf import Elf
+from .pe import Pe
 
 RECORD_FILE = "cuda-build-ext.json"
 RECORD_FORMAT = 1
@@ -43,11 +44,14 @@ class BuildRecord:
     targets: Mapping[str, str] = field(default_factory=dict)
     sources: str = ""  # a digest of the project's sources and build options
     repairs: tuple[str, ...] = ()  # stored only if there are any
+    torch_hip: str | None = None  # stored only for a build with device code for ROCm
 
     @property
     def variant(self) -> str:
         """Return the label of its libraries in a merged wheel, such as `cu130torch2_14`."""
         device = f"cu{self.torch_cuda.replace('.', '')}" if self.torch_cuda else "cpu"
+        if self.torch_hip:
+            device = f"rocm{self.torch_hip.replace('.', '')}"
         if self.stable_abi:
             torch = "stable" + self.stable_abi.replace(".", "_")
         else:
@@ -92,8 +96,9 @@ class BuildRecord:
 
     def _stored(self) -> dict[str, object]:
         stored = {"format": RECORD_FORMAT, **asdict(self)}
-        if not self.repairs:
-            del stored["repairs"]
+        for optional in ("repairs", "torch_hip"):
+            if not stored[optional]:
+                del stored[optional]
         return stored
 
 
@@ -123,16 +128,28 @@ def _parse(stored: dict[str, Any]) -> BuildRecord:
     if version != RECORD_FORMAT:
         raise BuildError(f"its build record has format {version!r}, which is unknown here")
     stored["repairs"] = tuple(stored.get("repairs", ()))
+    stored.setdefault("torch_hip", None)
     record = BuildRecord(**{key.name: stored[key.name] for key in fields(BuildRecord)})
     strings = [record.torch, record.sources, *record.targets.values(), *record.repairs]
-    strings += filter(None, (record.torch_cuda, record.toolkit, record.stable_abi))
+    strings += filter(
+        None, (record.torch_cuda, record.torch_hip, record.toolkit, record.stable_abi)
+    )
     if not all(isinstance(value, str) for value in strings):
         raise TypeError("a value is not text")
     return record
 
 
-def unstable_symbols(binary: Elf) -> list[str]:
+def is_torch_dll(name: str) -> bool:
+    """Return whether this is the file name of one of torch's libraries for Windows."""
+    return re.fullmatch(r"(?:c10|torch)(?:_\w+)?\.dll", name, re.IGNORECASE) is not None
+
+
+def unstable_symbols(binary: Elf | Pe) -> list[str]:
     """List the symbols that a binary takes from torch, and that are outside the stable ABI."""
+    if isinstance(binary, Pe):  # it says which library each name comes from
+        imports = binary.imports()
+        taken = (name for library in filter(is_torch_dll, imports) for name in imports[library])
+        return sorted(name for name in taken if not name.startswith(("aoti_torch_", "torch_")))
     undefined = (symbol.name for symbol in binary.symbols() if not symbol.section)
     return sorted(filter(_UNSTABLE.match, undefined))
 

@@ -14,6 +14,7 @@ from .._errors import BuildError
 from .._toolchain.architectures import Arch
 from .._version import Version
 from .elf import Elf
+from .pe import Pe
 
 _MAGIC = struct.pack("<I", 0xBA55ED50)
 _CONTAINER = struct.Struct("<4sHHQ")  # magic, version, header size, size of the entries
@@ -38,12 +39,14 @@ class Image:
     cubin: slice | None = field(default=None, compare=False)  # in its section, if not compressed
 
 
-def device_code(file: Elf) -> list[tuple[Image, ...]]:
+def device_code(file: Elf | Pe) -> list[tuple[Image, ...]]:
     """Return a tuple of images for each compiled source. Raises `BuildError` for damage.
 
     A device link makes only machine code. The PTX of its relocatable sources stays in a section
     of their own, from which the runtime links it for any other GPU.
     """
+    if isinstance(file, Pe):
+        return read_images(file.section(".nv_fatbin"))
     section = file.section_named(".nv_fatbin")
     relocatable = _containers(file.data(file.section_named("__nv_relfatbin")))
     if not relocatable:

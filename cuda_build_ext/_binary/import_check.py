@@ -22,7 +22,7 @@ from .._process import read_text
 from .._resources import import_check as template
 from .._toolchain.torch_install import Framework
 from .build_record import BuildRecord
-from .elf import STB_WEAK, read_elf
+from .empty_module import module_kind
 
 _MARK = b"# Written by cuda-build-ext."
 _BUILT_PREFIX = "BUILT: dict[str, object] = "  # starts the line that has the build's facts
@@ -33,7 +33,7 @@ def choose(records: Sequence[BuildRecord], torch: Framework) -> tuple[BuildRecor
     """Return the build that the import check would load, or the first and why none fits."""
     cuda = str(torch.cuda) if torch.cuda else None
     builds = [vars(record) for record in records]
-    position, why = template.choose(builds, torch.version, cuda, torch.has_cxx11_abi)
+    position, why = template.choose(builds, torch.version, cuda, torch.has_cxx11_abi, torch.hip)
     return records[position], why
 
 
@@ -83,6 +83,8 @@ def write(library: str, module: str, distribution: str, record: BuildRecord) -> 
         "library": os.path.basename(library),
         "distribution": distribution,
     }
+    if record.torch_hip:
+        built["torch_hip"] = record.torch_hip
     _write(path, built)
 
 
@@ -169,11 +171,7 @@ def is_imported(library: str, module: str, python_files: Iterable[str]) -> bool:
     A project that loads it by its path may get that path from `find_spec`, which would give the
     import check's.
     """
-    init_function = f"PyInit_{module.rpartition('.')[2]}"
-    for symbol in read_elf(library).symbols():
-        if symbol.name == init_function and symbol.section:
-            if symbol.binding != STB_WEAK:
-                return True
-            # Our link adds the weak one to a library of operators, which can be loaded both ways.
-            return not any(_LOADS_BY_PATH.search(read_text(Path(path))) for path in python_files)
-    return False
+    kind = module_kind(library, module.rpartition(".")[2])
+    if kind == "empty":  # a library of operators can be loaded both ways
+        return not any(_LOADS_BY_PATH.search(read_text(Path(path))) for path in python_files)
+    return kind == "own"

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from .._binary import empty_module
 from .._binary.elf import SHT_SYMTAB, read_elf
 from .._errors import BuildError
 from .._plan.commands import ExtensionPlan
@@ -73,24 +74,7 @@ def _through_symlink(flag: str, link: str) -> str:
     return f"-L{link}"
 
 
-_REGISTERS_OPERATORS = re.compile(r"_ZN5torch7LibraryC|aoti_torch_library_init")
 _CHOOSES_MACHINE = re.compile(r"-m|-B|--sysroot|--?target|--gcc-|-fcf-protection")
-# An empty Python module, so that a library that only registers operators can be imported.
-# Both symbols are weak: the project may have its own module in a library that it links, and a C++
-# program that has no Python may load this library too.
-_EMPTY_MODULE = """
-#if __has_include(<Python.h>)
-#include <Python.h>
-#pragma weak PyModuleDef_Init
-static PyModuleDef_Slot slots[] = {
-#ifdef Py_GIL_DISABLED
-    {Py_mod_gil, Py_MOD_GIL_NOT_USED},
-#endif
-    {0, 0}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "NAME", 0, 0, 0, slots};
-PyMODINIT_FUNC __attribute__((weak)) PyInit_NAME(void) { return PyModuleDef_Init(&definition); }
-#endif
-"""
 
 
 def _record_objects(
@@ -106,7 +90,7 @@ def _record_objects(
     text = f'#ident "{record.to_comment()}"\n'
     name = extension.name.rpartition(".")[2]
     if extension.is_module and name.isascii() and _only_registers_operators(objects):
-        text += _EMPTY_MODULE.replace("NAME", name)
+        text += empty_module.source(name)
     source = Path(f"{output}.record", "record.cpp")
     record_object = f"{output}.record.o"
     source.parent.mkdir(exist_ok=True)
@@ -122,11 +106,8 @@ def _record_objects(
 
 def _only_registers_operators(objects: Sequence[str]) -> bool:
     """Return whether the objects register operators with torch, and define no Python module."""
-    registers = False
+    names = []
     for path in objects:
         with contextlib.suppress(BuildError):  # Clang's objects for LTO aren't ELF files
-            names = [symbol.name for symbol in read_elf(path).symbols(SHT_SYMTAB)]
-            if any(name.startswith("PyInit_") for name in names):
-                return False
-            registers = registers or any(map(_REGISTERS_OPERATORS.match, names))
-    return registers
+            names += [symbol.name for symbol in read_elf(path).symbols(SHT_SYMTAB)]
+    return empty_module.is_wanted_by(names)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -14,8 +15,10 @@ from .._log import Reporter, reporter_for
 from .._request import uses_cuda
 from .._settings import Settings, read_settings
 from .._toolchain.architecture_choice import ARCH_OPTIONS
-from .._toolchain.compilers import variables_for_cl
 from .._toolchain.flags import parse_nvcc_args, to_arguments
+from .._toolchain.locations import NVCC
+from .._toolchain.msvc import variables_for_cl
+from .._toolchain.toolkits import Toolkit, describe
 from .request import Strings, as_list
 from .torch import imported_torch
 
@@ -34,9 +37,19 @@ def delegate_to_torch(function: str, arguments: Mapping[str, Any]) -> Any:
     # An older torch has fewer parameters. It gets an unknown one only if that one is in use.
     accepted = inspect.signature(original).parameters
     passed = {name: value for name, value in arguments.items() if name in accepted or value}
-    variables = variables_for_cl(environment) if sys.platform == "win32" else {}
+    variables: dict[str, str] = {}
+    if sys.platform == "win32":
+        toolkit = _torchs_toolkit(environment) if has_cuda else None
+        variables = variables_for_cl(environment, toolkit, reporter)
     with exported(variables):
         return original(**passed)
+
+
+def _torchs_toolkit(environment: Environment) -> Toolkit | None:
+    """Describe the toolkit that torch's loader has chosen, if it has one that works."""
+    root = torch_original("CUDA_HOME")
+    found = describe(os.path.join(root, "bin", NVCC), "torch", environment) if root else None
+    return found if isinstance(found, Toolkit) else None
 
 
 def _with_architectures(

@@ -26,7 +26,13 @@ BUILT: dict[str, object] = {}
 SOURCE_CHECK = "source_check_v2.py"  # named after the format of the records that it reads
 
 
-def mismatch(built: dict[str, object], version: str, cuda: str | None, cxx11_abi: bool) -> str:
+def mismatch(
+    built: dict[str, object],
+    version: str,
+    cuda: str | None,
+    cxx11_abi: bool,
+    hip: str | None = None,
+) -> str:
     """Return why a build can't be loaded under that torch, or an empty string if it can."""
 
     def release(text: object) -> list[int]:
@@ -50,23 +56,32 @@ def mismatch(built: dict[str, object], version: str, cuda: str | None, cxx11_abi
         has = f"CUDA {cuda}" if cuda else "no CUDA"
         wanted += f" with CUDA {built['torch_cuda']}"
         return f"it was built for {wanted}, and this is torch {version} with {has}"
+    if built.get("torch_hip") and release(hip)[:1] != release(built["torch_hip"])[:1]:
+        has = f"ROCm {hip}" if hip else "no ROCm"
+        wanted += f" with ROCm {built['torch_hip']}"
+        return f"it was built for {wanted}, and this is torch {version} with {has}"
     return "" if fits else f"it was built for {wanted}, and this is torch {version}"
 
 
 def choose(
-    builds: list[dict[str, object]], version: str, cuda: str | None, cxx11_abi: bool
+    builds: list[dict[str, object]],
+    version: str,
+    cuda: str | None,
+    cxx11_abi: bool,
+    hip: str | None = None,
 ) -> tuple[int, str]:
     """Return the position of the build that fits that torch best, and an empty string.
 
     If no build fits, return 0 and the reason.
     """
-    reasons = [mismatch(built, version, cuda, cxx11_abi) for built in builds]
+    reasons = [mismatch(built, version, cuda, cxx11_abi, hip) for built in builds]
     # If the project has kernels and this torch could run them, a build without them doesn't fit.
     has_cuda_build = any(built["torch_cuda"] for built in builds)
-    if cuda and has_cuda_build:
-        for position, built in enumerate(builds):
-            if not built["torch_cuda"]:
-                reasons[position] = "it was built without CUDA"
+    for key, running_with, name in (("torch_cuda", cuda, "CUDA"), ("torch_hip", hip, "ROCm")):
+        if running_with and any(built.get(key) for built in builds):
+            for position, built in enumerate(builds):
+                if not built.get(key):
+                    reasons[position] = f"it was built without {name}"
 
     def rank(position: int) -> tuple[bool, ...]:
         built = builds[position]
@@ -82,6 +97,8 @@ def choose(
         text = f"{built['stable_abi']} or newer" if built["stable_abi"] else str(built["torch"])
         if built["torch_cuda"]:
             text += f" with CUDA {built['torch_cuda']}"
+        elif built.get("torch_hip"):
+            text += f" with ROCm {built['torch_hip']}"
         elif has_cuda_build:
             text += " without CUDA"
         if not built["cxx11_abi"]:
@@ -119,7 +136,8 @@ def _choose_for_torch(builds: list[dict[str, object]]) -> tuple[int, str]:
     import torch
 
     cxx11_abi = bool(getattr(torch._C, "_GLIBCXX_USE_CXX11_ABI", True))
-    return choose(builds, str(torch.__version__), torch.version.cuda, cxx11_abi)
+    hip = getattr(torch.version, "hip", None)
+    return choose(builds, str(torch.__version__), torch.version.cuda, cxx11_abi, hip)
 
 
 def torch_mismatch(built: dict[str, object]) -> str:

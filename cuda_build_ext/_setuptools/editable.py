@@ -215,10 +215,11 @@ class EditableInstall(LibraryFiles):
         stable_abi = None
         if plan and plan.record and not unstable_symbols(read_elf(library)):
             stable_abi = plan.record.stable_abi
-        has_cuda = torch.cuda and uses_cuda(extension.sources, extension.libraries)
+        has_cuda = uses_cuda(extension.sources, extension.libraries)
         return {
             "torch": torch.version,
-            "torch_cuda": str(torch.cuda) if has_cuda else None,
+            "torch_cuda": str(torch.cuda) if torch.cuda and has_cuda else None,
+            "torch_hip": torch.hip if has_cuda or "amdhip64" in extension.libraries else None,
             "cxx11_abi": torch.has_cxx11_abi,
             "stable_abi": stable_abi,
         }

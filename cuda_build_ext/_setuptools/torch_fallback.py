@@ -26,6 +26,7 @@ from .._errors import BuildError
 from .._request import uses_cuda
 from . import compiler_changes, torch_changes
 from .compiler_changes import CompilerWatch
+from .operator_libraries import adding_empty_modules
 from .torch_setup import environment_for_torch, extension_for_torch
 from .translate import flag_groups, uses_torch, with_dependencies
 
@@ -101,12 +102,16 @@ def build(
         if is_for_setuptools:
             _build_with_setuptools(command, extension, changes, watch)
         else:
+            cleanup.enter_context(adding_empty_modules(command.compiler))
             _build_with_torch(command, extension, changes, watch, cleanup)
 
 
 def _is_for_setuptools(command: Any, extension: Extension, changes: BuilderChanges) -> bool:
     """Return whether only the compiler was changed, and the extension needs nothing of torch."""
     context: BuildContext = command.context
+    if not changes and context.framework is None:  # on another platform, with no torch
+        needs_torch = uses_torch(extension, (), extension.include_dirs, context)
+        return not (needs_torch or uses_cuda(extension.sources))
     if not changes.in_compiler or changes.in_torch or changes.in_command:
         return False
     if uses_torch(extension, (), extension.include_dirs, context):

@@ -18,13 +18,13 @@ from .._build.context import BuildContext
 from .._build.other_builder import check_settings, torch_original
 from .._environment import exported
 from .._files import temporary_directory
-from .._plan.project_flags import with_standard
+from .._plan.project_flags import defined_macros, macro_flag, with_standard
 from .._request import is_cuda_source, uses_cuda
 from .._settings.declared import DeclaredExtension
 from .._toolchain.architecture_choice import ARCH_OPTIONS, names_architectures
 from .._toolchain.architectures import format_list
-from .._toolchain.compilers import variables_for_cl
 from .._toolchain.flags import last_value, parse_nvcc_args, to_arguments
+from .._toolchain.msvc import variables_for_cl
 from .._toolchain.toolkits import versioned_libraries
 from .extension import CUDA_LIBRARIES, TorchExtension, declaration_of
 from .translate import flag_groups
@@ -43,7 +43,8 @@ def environment_for_torch(
     budget = context.budget(jobs)
     variables = {"MAX_JOBS": str(budget.jobs or budget.slots())}
     if platform == "win32":
-        variables.update(variables_for_cl(context.environment))
+        for_cl = None if nvcc_flags is None else context.toolkit
+        variables.update(variables_for_cl(context.environment, for_cl, context.reporter))
 
     def extend(name: str, directories: Sequence[str]) -> None:
         present = variables.get(name) or context.environment.get(name)
@@ -96,13 +97,18 @@ def extension_for_torch(
     extension = copy.copy(original)
     extension.optional = False  # our command deals with a failure
     if isinstance(extension, TorchExtension):
-        _apply_torchs_constructor(extension)
+        _apply_torchs_constructor(extension, context)
+    macros = [*map(macro_flag, extension.define_macros), *groups["cxx"], *groups["nvcc"]]
+    if "Py_LIMITED_API" in defined_macros(macros):
+        # torch's builder would define it again, for its own oldest Python. setuptools takes the
+        # library's name from the original extension.
+        extension.py_limited_api = False
     if isinstance(original, TorchExtension) or "torch" in original.libraries:
         for key in ("cxx", "nvcc"):
             groups[key] = _with_raised_standard(groups[key], context)
     if not context.torch.is_rocm and uses_cuda(original.sources):
         groups["nvcc"] = _nvcc_flags_for(extension, groups["nvcc"], changed_in_torch, context)
-        _add_device_link(groups)
+        _add_device_link(groups, original.library_dirs)
     flags: Any = groups
     # The project's changes to the compiler expect the flags in the form that the project gave.
     if changed_in_compiler and not isinstance(original.extra_compile_args, Mapping):
@@ -111,20 +117,25 @@ def extension_for_torch(
     return extension
 
 
-def _apply_torchs_constructor(extension: TorchExtension) -> None:
+def _apply_torchs_constructor(extension: TorchExtension, context: BuildContext) -> None:
     """Let torch's constructor add this platform's GPU libraries, and convert sources for ROCm."""
     libraries = list(extension.libraries)
     if extension.is_cuda:
         libraries = [library for library in libraries if library not in CUDA_LIBRARIES]
     constructor = torch_original("CUDAExtension" if extension.is_cuda else "CppExtension")
+    # For ROCm, the constructor rewrites the headers in these directories if they lie inside the
+    # project, as those of a torch in `.venv` do.
+    torch_dirs = set(map(os.path.realpath, context.torch.include_dirs))
+    own_dirs = [path for path in extension.include_dirs if os.path.realpath(path) not in torch_dirs]
     made = constructor(
         extension.name,
         list(extension.sources),
-        include_dirs=list(extension.include_dirs),
+        include_dirs=own_dirs,
         library_dirs=list(extension.library_dirs),
         libraries=libraries,
         py_limited_api=extension.py_limited_api,
     )
+    made.include_dirs = [*extension.include_dirs, *made.include_dirs]
     for name in ("sources", "include_dirs", "library_dirs", "libraries"):
         setattr(extension, name, list(dict.fromkeys(getattr(made, name))))
 
@@ -193,11 +204,15 @@ def _without_architectures(flags: list[str]) -> tuple[str, ...]:
     return to_arguments(option for option in options if option.name not in ARCH_OPTIONS)
 
 
-def _add_device_link(groups: dict[str, list[str]]) -> None:
+def _add_device_link(groups: dict[str, list[str]], library_dirs: Sequence[str]) -> None:
     """Give relocatable device code a device link, for the architectures that it is compiled for."""
     if last_value(parse_nvcc_args(groups["nvcc"]), "-rdc") == "true":
         groups.setdefault("nvcc_dlink", ["-dlink"])
-    if "nvcc_dlink" in groups and not names_architectures(groups["nvcc_dlink"]):
+    if "nvcc_dlink" not in groups:
+        return
+    # ninja runs in the build directory, where a relative path would be lost.
+    groups["nvcc_dlink"] += [f"-L{os.path.abspath(directory)}" for directory in library_dirs]
+    if not names_architectures(groups["nvcc_dlink"]):
         groups["nvcc_dlink"] += _architecture_flags(groups["nvcc"])
 
 

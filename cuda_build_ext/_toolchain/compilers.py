@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._environment import Environment
-from .._errors import BuildError
 from .._files import replacing
 from .._process import run_capture
 from .._version import Version
@@ -29,8 +28,6 @@ _VERSION_MACROS = {
 # These compilers define GCC's or Clang's macros, but nvcc doesn't treat them as either.
 _IMITATOR_MACROS = ("__INTEL_COMPILER", "__INTEL_LLVM_COMPILER", "__NVCOMPILER")
 _COMPILER_NAME = re.compile(r"(?:.*-)?(?:g?cc|[gc]\+\+|clang(?:\+\+)?)(?:-[\d.]+)?")
-_CL_IN_VISUAL_STUDIO = "VC/Tools/MSVC/*/bin/Hostx64/x64/cl.exe"
-_CL_COMPONENT = "Microsoft.VisualStudio.Component.VC.Tools.x86.x64"
 
 
 @dataclass(frozen=True)
@@ -275,49 +272,3 @@ def _write_script(path: Path, text: bytes) -> None:
     with replacing(path, 0o755) as staged:
         staged.write_bytes(text)
         staged.chmod(0o755)
-
-
-def variables_for_cl(environment: Environment) -> dict[str, str]:
-    """Return the variables with which nvcc and torch's builder find Visual Studio's cl.exe."""
-    directory = os.path.dirname(find_cl(environment))
-    variables = {"PATH": os.pathsep.join([directory, environment.get("PATH") or ""])}
-    if environment.get("VSCMD_ARG_TGT_ARCH"):  # a developer prompt is active
-        variables["DISTUTILS_USE_SDK"] = "1"
-    return variables
-
-
-def find_cl(environment: Environment) -> str:
-    """Find cl.exe on PATH, through vswhere, or in the usual directories. Raises `BuildError`."""
-    on_path = find_executables("cl.exe", environment)
-    if on_path:
-        return on_path[0]
-    for pattern in _visual_studio_patterns(environment):
-        found = glob.glob(f"{pattern}/{_CL_IN_VISUAL_STUDIO}")
-        if found:
-            return max(found, key=_toolset_version)
-    raise BuildError(
-        "Visual Studio's C++ compiler, cl.exe, was not found",
-        fix="winget install Microsoft.VisualStudio.2022.BuildTools --override "
-        '"--passive --add Microsoft.VisualStudio.Workload.VCTools --includeRecommended"',
-    )
-
-
-def _visual_studio_patterns(environment: Environment) -> list[str]:
-    """Return globs for Visual Studio's installations: those that vswhere lists, then the usual."""
-    listed, usual = [], []
-    query = ["-products", "*", "-requires", _CL_COMPONENT, "-property", "installationPath"]
-    for variable in ("PROGRAMFILES", "PROGRAMFILES(X86)"):
-        program_files = environment.get(variable)
-        if program_files is None:
-            continue
-        base = os.path.join(program_files, "Microsoft Visual Studio")
-        vswhere = os.path.join(base, "Installer", "vswhere.exe")
-        result = run_capture([vswhere, "-utf8", *query], environment)
-        if result.ok:
-            listed += [glob.escape(line) for line in result.text.splitlines() if line]
-        usual.append(f"{glob.escape(base)}/*/*")
-    return listed + usual
-
-
-def _toolset_version(path: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", path.rpartition("MSVC")[2])]

@@ -40,6 +40,8 @@ def search_path(environment: Environment) -> list[str]:
 
 def find_executables(name: str, environment: Environment) -> list[str]:
     """List the executables of this name on PATH, except links to a compiler cache."""
+    if sys.platform == "win32" and not name.lower().endswith((".exe", ".bat", ".cmd")):
+        name += ".exe"
     if os.path.dirname(name):
         candidates = [name]
     else:

@@ -34,7 +34,7 @@ class Toolkit:
     include_dirs: tuple[str, ...] = ()
     system_include_dirs: tuple[str, ...] = ()
     library_dirs: tuple[str, ...] = ()
-    # The newest major version of GCC and of Clang that it accepts, if its headers say so.
+    # The newest major version of GCC and Clang, or `_MSC_VER`, that its headers accept.
     newest_host: Mapping[str, int] = field(default_factory=dict, compare=False)
     # The files whose contents are its identity.
     executables: tuple[str, ...] = ()
@@ -252,7 +252,7 @@ def _supported_archs(nvcc: str, environment: Environment) -> frozenset[Arch]:
 
 
 def _host_limits(header: Path) -> dict[str, int]:
-    """Read from `host_config.h` the newest major version of GCC and Clang that nvcc accepts."""
+    """Read from `host_config.h` the newest version of each compiler that nvcc accepts."""
     text = read_text(header)
     limits = {}
     gcc = re.search(r"#\s*if __GNUC__ > (\d+)", text)
@@ -262,6 +262,9 @@ def _host_limits(header: Path) -> dict[str, int]:
     clang = re.search(r"unsupported clang version! clang version must be less than (\d+)", text)
     if clang:
         limits["clang"] = int(clang[1]) - 1
+    msvc = re.search(r"#\s*if _MSC_VER < \d+ \|\| _MSC_VER >= (\d+)", text)
+    if msvc and sys.platform == "win32":
+        limits["msvc"] = int(msvc[1]) - 1
     return limits
 
 

@@ -41,7 +41,7 @@ class Framework:
     cuda_library_dirs: tuple[str, ...] = ()
     revision: str = ""
     takes_any_cuda: bool = False  # an extension can bring a CUDA runtime of its own
-    is_rocm: bool = False
+    hip: str | None = None  # for a ROCm build, the major and minor version of its HIP
     oldest_python: str = ""  # as a value for Py_LIMITED_API
     # The directory whose headers the fast path may tree-shake.
     tree_shaken_headers: str = ""
@@ -50,6 +50,10 @@ class Framework:
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"
+
+    @property
+    def is_rocm(self) -> bool:
+        return self.hip is not None
 
     @property
     def short_version(self) -> Version:
@@ -153,7 +157,7 @@ def read(
         cuda_include_dirs=_subdirectories(wheels, "include"),
         cuda_library_dirs=_subdirectories(wheels, "lib"),
         revision=about.get("git_version", ""),
-        is_rocm=bool(about.get("hip")),
+        hip=".".join(about.get("hip", "").split(".")[:2]) or None,
         oldest_python=oldest_python[1] if oldest_python else "0x03090000",
         tree_shaken_headers=str(layout.headers),
         own_subdirectories=layout.own_subdirectories,

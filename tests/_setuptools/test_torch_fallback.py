@@ -11,9 +11,11 @@ from projects import architectures_in, toolkit
 from setuptools import Extension
 
 from cuda_build_ext import BuildError
+from cuda_build_ext._build.context import current_context
 from cuda_build_ext._environment import Environment
 from cuda_build_ext._setuptools.torch_fallback import ExtensionQueue
-from cuda_build_ext._toolchain.compilers import find_cl
+from cuda_build_ext._setuptools.torch_setup import extension_for_torch
+from cuda_build_ext._toolchain.msvc import find_msvc
 
 ROCM_BUILDER = """\
 import setuptools
@@ -70,13 +72,13 @@ def test_cl_is_found_through_vswhere_and_then_the_usual_directories(tmp_path):
     environment = Environment({"PATH": "/nowhere", "PROGRAMFILES(X86)": str(tmp_path)})
     base = tmp_path / "Microsoft Visual Studio"
     with pytest.raises(BuildError, match="winget install"):
-        find_cl(environment)
+        find_msvc(environment)
     cl_in(base / "2019/Community", "14.9.1")
     usual = cl_in(base / "2022/BuildTools", "14.40.1")
-    assert find_cl(environment) == str(usual)
+    assert find_msvc(environment).cl == str(usual)
     custom = cl_in(tmp_path / "elsewhere", "14.30.1")
     fakes.script(base / "Installer/vswhere.exe", f"echo {tmp_path}/elsewhere")
-    assert find_cl(environment) == str(custom)
+    assert find_msvc(environment).cl == str(custom)
 
 
 @pytest.mark.integration
@@ -114,3 +116,11 @@ def test_rocm_gets_no_cuda_checks_or_flags(project, tmp_path):
     )
     libraries = ["c10", "torch", "torch_cpu", "torch_python", "amdhip64"]
     assert f"given ['a.hip'] {libraries} {{'cxx': [], 'nvcc': ['-std=c++17']}}" in output
+
+
+def test_a_device_link_by_torchs_builder_searches_the_library_directories(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    extension = Extension("ext", ["a.cu"], library_dirs=["device"])
+    extension.extra_compile_args = {"nvcc": ["-arch=sm_80"], "nvcc_dlink": ["-dlink", "-lmine"]}
+    prepared = extension_for_torch(extension, (), (), current_context())
+    assert f"-L{tmp_path}/device" in prepared.extra_compile_args["nvcc_dlink"]
