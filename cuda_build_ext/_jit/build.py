@@ -29,7 +29,7 @@ from .._log import Reporter
 from .._plan.commands import ExtensionPlan
 from .._request import BuildRequest, ExtensionSpec, uses_cuda
 from .._toolchain import toolkits
-from .._toolchain.architecture_choice import ARCH_OPTIONS
+from .._toolchain.architecture_flags import ARCH_OPTIONS
 from .._toolchain.architectures import format_list
 from .._toolchain.flags import parse_nvcc_args
 from .._toolchain.torch_install import Framework
@@ -304,7 +304,8 @@ def _record(jit_cache: JitCache, job: _Job, summary: BuildSummary, digest: str) 
     jit_cache.put(
         digest,
         manifest,
-        archs="" if _flags_name_archs(job.spec, extension) else format_list(extension.archs),
+        archs=format_list(extension.archs),
+        is_pinned=_flags_name_archs(job.spec, extension),
         is_portable=is_portable,
         query=toolchain_query(extension, context.framework),
         toolchain_paths=_toolchain_paths(extension, context.framework),
@@ -312,7 +313,7 @@ def _record(jit_cache: JitCache, job: _Job, summary: BuildSummary, digest: str) 
 
 
 def _flags_name_archs(spec: ExtensionSpec, extension: ExtensionPlan) -> bool:
-    """Return whether the caller's flags chose the architectures, so that the GPUs don't matter."""
+    """Return whether the caller's flags chose architectures that nvcc has."""
     own = {option for option in parse_nvcc_args(spec.nvcc_flags) if option.name in ARCH_OPTIONS}
     return any(own.intersection(command.options) for command in extension.compiles)
 

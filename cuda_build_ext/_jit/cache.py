@@ -15,7 +15,7 @@ import marshal
 import os
 import re
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -25,6 +25,7 @@ from .._environment import Environment
 from .._files import file_digest
 from .._settings import REPORT_SETTINGS, SETTINGS_NOT_IN_JIT_KEY, Settings
 from .._version import __version__
+from .architecture_list import runs_on, spelled_out, with_users_gpus
 from .machine import (
     PACKAGE_DIRECTORY,
     Capability,
@@ -51,7 +52,9 @@ class StoredBuild(TypedDict):
 
     file: str  # the library's name
     digest: str  # of the library
-    archs: str  # "" if it has no device code, or if the caller's flags name the architectures
+    archs: str  # "" if it has no device code
+    is_pinned: bool  # whether the caller's flags name architectures
+    gpus: str  # the visible GPUs, if it was built for them; the flags may have ruled some out
     list: str | None  # the architectures that the user asked for, as they were typed
     is_portable: bool  # whether it was built for all of the framework's architectures
     tools: dict[str, str]  # the variables that chose a tool
@@ -73,7 +76,8 @@ class JitCache:
     ) -> None:
         self.store = Store(directory)
         self.request = request
-        self.environment = environment
+        self._gpus = cache(partial(_capabilities, request, environment, self.store))
+        self.environment = environment = with_users_gpus(environment, self._gpus)
         self.settings = settings
         in_key = {
             name: value
@@ -131,6 +135,7 @@ class JitCache:
         *,
         archs: str,
         is_portable: bool,
+        is_pinned: bool = False,
         query: ToolchainQuery,
         toolchain_paths: list[str],
     ) -> None:
@@ -139,6 +144,8 @@ class JitCache:
             file=self.request.filename,
             digest=digest,
             archs=archs,
+            is_pinned=is_pinned,
+            gpus=str(self._gpus()) if archs and self._follows_gpus else "",
             list=self._requested_archs,
             is_portable=is_portable,
             tools=self._tool_variables,
@@ -163,26 +170,22 @@ class JitCache:
         """
         if not build["archs"]:
             return True
-        if self._requested_archs is not None:
-            if build["list"] != self._requested_archs:
-                return False
-            if "native" not in self._requested_archs.lower():
-                return True
-        if not self._gpu_capabilities:
-            return build["is_portable"]
-        from .._toolchain.architectures import Arch, ArchList, can_run
+        requested, is_pinned = self._requested_archs, build.get("is_pinned")
+        if requested is not None and build["list"] != requested:
+            # A build for pinned architectures may have all that another list asks for.
+            named = spelled_out(requested) if is_pinned else None
+            return bool(named and runs_on(build["archs"], [arch.capability for arch in named]))
+        if not self._follows_gpus:
+            return True
+        if not self._gpus():
+            return bool(build["is_portable"] or is_pinned)
+        if build["list"] == requested and build.get("gpus") == str(self._gpus()):
+            return True
+        return bool(runs_on(build["archs"], self._gpus()))
 
-        built = ArchList.parse(build["archs"]).archs
-        for capability in self._gpu_capabilities:
-            if not any(can_run(arch, Arch(*capability)) for arch in built):
-                return False
-        return True
-
-    @cached_property
-    def _gpu_capabilities(self) -> list[Capability]:
-        if self.request.known_gpus is not None:
-            return [gpu.arch.capability for gpu in self.request.known_gpus]
-        return visible_capabilities(self.environment, self.store)
+    @property
+    def _follows_gpus(self) -> bool:
+        return self._requested_archs is None or "native" in self._requested_archs.lower()
 
     def _is_up_to_date(self, build: StoredBuild, paths: bytes, *, can_compile: bool) -> bool:
         """Check a build's inputs. While none has been touched, the last full check stands."""
@@ -212,6 +215,13 @@ class JitCache:
         stale_reason = Files(os.sep, hashes).stale_reason(manifest)
         hashes.save()
         return stale_reason is None
+
+
+def _capabilities(request: JitRequest, environment: Environment, store: Store) -> list[Capability]:
+    """List the compute capabilities of the visible GPUs, each once."""
+    if request.known_gpus is not None:
+        return sorted({gpu.arch.capability for gpu in request.known_gpus})
+    return sorted(set(visible_capabilities(environment, store)))
 
 
 def _matters_at_run_time(path: str, toolchain: tuple[str, ...]) -> bool:

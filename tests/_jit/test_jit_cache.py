@@ -8,6 +8,7 @@ import pytest
 from cuda_build_ext._cache.manifest import Files, Manifest
 from cuda_build_ext._cache.store import FileHashes, digest_of
 from cuda_build_ext._environment import Environment
+from cuda_build_ext._jit import architecture_list
 from cuda_build_ext._jit.cache import JitCache
 from cuda_build_ext._jit.machine import ToolchainQuery
 from cuda_build_ext._jit.request import JitRequest
@@ -39,7 +40,7 @@ class Machine:
         environment = Environment({"PATH": str(self.directory / path), **variables})
         return JitCache(str(self.directory / "cache"), request, environment, settings or Settings())
 
-    def store(self, archs="", is_portable=False, **keywords):
+    def store(self, archs="", is_portable=False, is_pinned=False, **keywords):
         cache, digest = self.cache(**keywords), digest_of(b"library")
         library = cache.library_path(digest)
         library.parent.mkdir(parents=True)
@@ -50,6 +51,7 @@ class Machine:
             Manifest(inputs),
             archs=archs,
             is_portable=is_portable,
+            is_pinned=is_pinned,
             query=QUERY,
             toolchain_paths=[str(self.header.parent)],
         )
@@ -115,7 +117,44 @@ def test_with_no_gpu_a_library_for_all_of_torchs_architectures_is_found(machine)
     assert machine.cache().find() == library
 
 
-def test_the_users_list_counts_in_place_of_the_gpus(machine):
+def exported(monkeypatch, text):
+    """Pretend that this process was started with that list."""
+    monkeypatch.setattr(architecture_list, "_inherited_list", lambda: text)
+
+
+def test_pinned_architectures_must_cover_the_gpus_or_the_users_list(machine):
+    library = machine.store(archs="8.0", is_pinned=True)
+    assert machine.cache().find() == machine.cache(["86"]).find() == library
+    assert machine.cache(["90"]).find() is None
+    assert machine.cache(TORCH_CUDA_ARCH_LIST="8.6").find() == library
+    assert machine.cache(TORCH_CUDA_ARCH_LIST="8.0;9.0").find() is None
+
+
+def test_a_gpu_that_the_pins_rule_out_causes_no_further_build(machine):
+    library = machine.store(archs="8.0", is_pinned=True, gpus=["75", "80"])
+    assert machine.cache(["80", "75"]).find() == library
+    assert machine.cache(["75"]).find() is None
+
+
+@pytest.mark.parametrize(
+    ("inherited", "assigned", "gpus", "counts"),
+    [
+        (None, "7.0;8.0", ["90"], "7.0;8.0;native"),
+        ("7.5 8.0 9.0", "9.0", ["90"], "9.0"),
+        ("9.0", "8.0", [], "8.0"),
+        ("8.0 9.0", "", ["90"], None),
+        ("8.0 9.0", "", [], "8.0 9.0"),
+        (None, "banana", ["90"], "banana"),
+    ],
+)
+def test_a_list_that_the_program_assigns(inherited, assigned, gpus, counts, machine, monkeypatch):
+    exported(monkeypatch, inherited)
+    environment = machine.cache(gpus, TORCH_CUDA_ARCH_LIST=assigned).environment
+    assert environment.get("TORCH_CUDA_ARCH_LIST") == counts
+
+
+def test_the_users_list_counts_in_place_of_the_gpus(machine, monkeypatch):
+    exported(monkeypatch, "8.0")
     library = machine.store(archs="8.0", TORCH_CUDA_ARCH_LIST="8.0")
     assert machine.cache(["90"], TORCH_CUDA_ARCH_LIST="8.0").find() == library
     assert machine.cache(["80"], TORCH_CUDA_ARCH_LIST="8.0;9.0").find() is None
