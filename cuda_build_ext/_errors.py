@@ -2,6 +2,22 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+
+class Diagnostic(NamedTuple):
+    """One error, warning or note from a compiler or linker."""
+
+    file: str | None
+    line: int | None
+    column: int | None
+    severity: str
+    message: str
+
+    def __str__(self) -> str:
+        place = ":".join(str(part) for part in (self.file, self.line, self.column) if part)
+        return ": ".join(filter(None, (place, self.severity, self.message)))
+
 
 class BuildError(RuntimeError):
     """A build can't go ahead. This is the base class of the package's errors.
@@ -39,11 +55,33 @@ class NothingToVerifyError(SettingError):
 
 
 class CompileError(BuildError):
-    """A compiler or linker failed. `output` is what it printed, and `log` is its log's path."""
+    """A compiler or the linker refused the sources."""
 
     def __init__(
-        self, summary: str, *details: str, fix: str = "", output: str = "", log: str = ""
+        self,
+        summary: str,
+        *details: str,
+        fix: str = "",
+        output: str = "",
+        log: str = "",
+        diagnostics: tuple[Diagnostic, ...] = (),
     ) -> None:
         super().__init__(summary, *details, fix=fix)
         self.output = output
         self.log = log
+        self.diagnostics = diagnostics
+
+
+class BuildTimeoutError(BuildError, TimeoutError):
+    """A build took longer than its `timeout`, and was stopped."""
+
+
+class MemoryLimitError(BuildError):
+    """A build needed more memory than its `memory_limit`, and was stopped."""
+
+
+class MachineError(BuildError):
+    """This machine can't build: a disk is full, a compiler was killed, or a tool is missing.
+
+    The same sources may build elsewhere, or later.
+    """

@@ -65,6 +65,7 @@ class Reporter:
         quiet: bool = False,
         tools: bool = True,
         terminal: IO[str] | None = None,
+        screen: IO[str] | None = None,
         write_tool_output: Callable[[str], object] | None = None,
     ) -> None:
         self._write = write
@@ -75,6 +76,9 @@ class Reporter:
         self._seen: set[str] = set()
         # The stream on which a progress bar may be drawn, if there is one.
         self.terminal = None if _LOGGER.handlers else terminal
+        # The stream on which one line may be written over and over: a terminal or a notebook.
+        self.screen = None if _LOGGER.handlers else screen
+        self.edit: Callable[[str], str] = str  # applied to each message, and to tools' output
         self.last_message_time = 0.0  # by time.monotonic()
 
     @contextlib.contextmanager
@@ -113,6 +117,7 @@ class Reporter:
 
     def tool_output(self, text: str) -> None:
         """Pass on what a compiler or linker printed."""
+        text = self.edit(text)
         if not text.strip():
             return
         if self._write_tool_output and not _LOGGER.handlers:
@@ -123,7 +128,7 @@ class Reporter:
     def _emit_once(self, level: int, message: str, prefix: str, is_shown: bool) -> None:
         if message not in self._seen:
             self._seen.add(message)
-            self._emit(level, message, prefix, is_shown)
+            self._emit(level, self.edit(message), prefix, is_shown)
 
     def _emit(self, level: int, message: str, prefix: str, is_shown: bool) -> None:
         if _LOGGER.handlers or _root_logs_elsewhere():
@@ -149,15 +154,18 @@ def reporter_for(
     tools: bool = True,
     stream: IO[str] | None = None,
     tools_to_stderr: bool = False,
+    always_progress: bool = False,
 ) -> Reporter:
     """Make a reporter that prints to a stream, by default standard error.
 
     `tools` says whether to pass on what the compilers print. With `tools_to_stderr`, that goes to
-    standard error even if there is a stream.
+    standard error even if there is a stream. With `always_progress`, even a quiet reporter has a
+    line for progress.
     """
     destination = stream or sys.stderr
     is_terminal = not quiet and _is_terminal(destination)
-    can_redraw = is_terminal and os.environ.get("TERM") not in ("dumb", "unknown")
+    can_redraw = _is_terminal(destination) and os.environ.get("TERM") not in ("dumb", "unknown")
+    has_screen = (can_redraw or is_notebook(destination)) and (always_progress or not quiet)
     # A given stream is the terminal that pip draws its spinner on, so write over the spinner.
     line_start = "\r" if stream and is_terminal else ""
     return Reporter(
@@ -165,9 +173,15 @@ def reporter_for(
         verbose=verbose,
         quiet=quiet,
         tools=tools,
-        terminal=destination if can_redraw else None,
+        terminal=destination if can_redraw and not quiet else None,
+        screen=destination if has_screen else None,
         write_tool_output=write_message if stream and tools_to_stderr else None,
     )
+
+
+def is_notebook(stream: IO[str]) -> bool:
+    """Return whether a stream leads to a cell of a Jupyter notebook."""
+    return any(base.__module__.startswith("ipykernel.") for base in type(stream).__mro__)
 
 
 def _is_terminal(stream: IO[str]) -> bool:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
+from typing import Any
+
 from ._build.context import BuildContext
 from ._build.engine import execute
 from ._build.planning import plan_extension
+from ._build.pool import Building, Slot, run_alone
 from ._build.strategy import PLAIN, CompileStrategy
 from ._build.summary import BuildSummary
 from ._errors import BuildError
@@ -15,6 +19,18 @@ from ._settings import Settings
 
 def build(request: BuildRequest, context: BuildContext) -> BuildSummary:
     """Build every extension. The error of an optional one is put in the summary, not raised."""
+    planned, skipped = plan(request, context)
+    names = ", ".join(spec.name for spec in request.specs)
+    building = partial(carry_out, planned, context)
+    summary = run_alone(names, building, context.budget(request.jobs), context.reporter)
+    summary.failed.update(skipped)
+    if context.settings.report:
+        summary.append_to(context.settings.report, context.reporter)
+    return summary
+
+
+def plan(request: BuildRequest, context: BuildContext) -> tuple[BuildPlan, dict[str, BuildError]]:
+    """Return the plan, and the error of each optional extension that had to be left out of it."""
     if context.cache_warning is not None:
         context.reporter.warn(context.cache_warning)
     extensions = []
@@ -26,7 +42,7 @@ def build(request: BuildRequest, context: BuildContext) -> BuildSummary:
             if not spec.optional:
                 raise
             skipped[spec.name] = error
-    plan = BuildPlan(
+    planned = BuildPlan(
         request.root,
         tuple(extensions),
         context.framework,
@@ -34,13 +50,14 @@ def build(request: BuildRequest, context: BuildContext) -> BuildSummary:
         request.jobs,
         request.is_partial,
     )
+    return planned, skipped
+
+
+def carry_out(planned: BuildPlan, context: BuildContext, slot: Slot[Any]) -> Building[BuildSummary]:
+    """Build what a plan says, as one of a pool's builds."""
     if context.settings.compile_commands:  # first, so that it is there when a compile fails
-        write_compile_commands(plan, context.reporter)
-    summary = execute(plan, context, _strategy(context.settings))
-    summary.failed.update(skipped)
-    if context.settings.report:
-        summary.append_to(context.settings.report, context.reporter)
-    return summary
+        write_compile_commands(planned, context.reporter)
+    return (yield from execute(planned, context, _strategy(context.settings), slot))
 
 
 def _strategy(settings: Settings) -> CompileStrategy:

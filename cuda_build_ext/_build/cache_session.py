@@ -9,11 +9,13 @@ Besides objects and binaries, a build stores three kinds of notes that save the 
 
 from __future__ import annotations
 
+import contextlib
 import os
-import pickle
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from copy import copy
+from functools import partial
 from pathlib import Path
 
 from .._cache import keys
@@ -22,13 +24,13 @@ from .._cache.keys import Key
 from .._cache.link_scan import link_manifest, parse_link_trace
 from .._cache.lookup import CachedResult, CacheLookup, CommandKeys, Miss, possible_paths
 from .._cache.manifest import Changes, Files, Manifest, UncacheableError
-from .._cache.source_scan import include_prefix
 from .._environment import Environment
-from .._plan.commands import BuildPlan, CompileCommand
-from .._toolchain.toolkits import Toolkit
-from .compile import PREFIX_SUFFIX
+from .._plan.commands import BuildPlan
 from .context import BuildContext
 from .link import trace_file
+from .prefixes import PrefixSession
+from .scheduler.task import Task
+from .shared_cache import SharedCache
 from .state import ExtensionState, SourceState
 
 _State = SourceState | ExtensionState
@@ -41,10 +43,13 @@ class CacheSession:
     With `plan.force` it fetches nothing, and still stores what the build makes.
     """
 
-    def __init__(self, plan: BuildPlan, context: BuildContext, scratch: str) -> None:
+    def __init__(
+        self, plan: BuildPlan, context: BuildContext, scratch: str, shared: SharedCache
+    ) -> None:
         store = context.store
         self._plan = plan
         self._scratch = scratch
+        self._shared = shared
         self._environment = context.environment
         self._reporter = context.reporter
         self._lookup = CacheLookup(store, plan.root) if store else None
@@ -53,19 +58,22 @@ class CacheSession:
         self._manifests: dict[_State, list[Manifest]] = {}  # the first is that of the key's files
         self._fallback_reasons: dict[SourceState, str] = {}
         self._scanner = ThreadPoolExecutor(1)
-        # These two belong to one attempt, so they are indexed by the attempt's directory.
-        self._scans: dict[str, Future[list[Manifest]]] = {}
-        self._prefix_keys: dict[str, Key] = {}
+        self._scans: dict[str, Future[list[Manifest]]] = {}  # by the directory of an attempt
+        self._prefixes = None
+        if self._lookup and not plan.force:
+            self._prefixes = PrefixSession(self._lookup, self._command_keys(self._lookup), shared)
 
     def close(self, size_limit: int) -> None:
         """Save the file hashes, prune the cache, and report a failure to write to it."""
         self._scanner.shutdown(cancel_futures=True)
+        if self._prefixes:
+            self._prefixes.close()
         if self._lookup is None:
             return
         store = self._lookup.store
         self._lookup.digests.save()
         if store.has_grown:
-            store.prune(size_limit)
+            self._shared.prune(store, size_limit)
         if store.write_error is not None:
             self._reporter.notice(f"not caching in {store.top}: {store.write_error.strerror}")
 
@@ -89,49 +97,56 @@ class CacheSession:
         """Copy a source's object out of the cache, and return whether it was there."""
         return self._fetch_output(source, source.key, f"compiling {source.command.source}")
 
-    def store_object(self, source: SourceState, output: str) -> None:
+    def store_object(self, source: SourceState) -> None:
         """Store an object with what its compilers printed, and the source's fallback and prefix."""
-        command = source.command
-
-        def find_inputs(files: Files) -> list[Manifest]:
-            early_scan = self._scans.pop(source.directory, None)
-            if early_scan and not any(map(files.stale_reason, early_scan.result())):
-                return early_scan.result()
-            depfiles = source.latest_steps.depfiles
-            return self._scan(command, source.extension.toolkit, depfiles, files)
-
-        def without_source(path: str) -> str | None:
-            return None if path == command.source else path
-
-        manifests = self._store_output(source, source.key, output, find_inputs)
+        manifests = self._store_output(source, source.key, partial(self._find_inputs, source))
         if manifests:
-            # A fallback and a prefix stay valid when only the source itself is edited.
-            headers = [manifest.map_paths(without_source) for manifest in manifests]
+            headers = _without_source(manifests, source)
             self._store_fallback(source, headers)
-            self._store_prefix(source, headers)
+            if self._prefixes and self._prefixes.is_recording(source):
+                self._prefixes.store(source, self._inputs(source), headers)
+        if self._prefixes:
+            self._prefixes.release(source)
 
     def scan_ahead(self, source: SourceState) -> None:
-        """Start to make a source's manifests while it still compiles. That takes a second."""
-        if source.key and self._lookup and source.directory not in self._scans:
-            self._scans[source.directory] = self._scanner.submit(
-                self._scan,
-                source.command,
-                source.extension.toolkit,
-                source.latest_steps.depfiles,
-                Files(self._plan.root, self._lookup.digests),
-            )
+        """Start to make a source's manifests while it still compiles. That takes a second.
 
-    def _scan(
-        self,
-        command: CompileCommand,
-        toolkit: Toolkit | None,
-        depfiles: Iterable[str],
-        files: Files,
-    ) -> list[Manifest]:
+        Once they are there, its prefix is stored for the builds that wait for it.
+        """
+        if not (source.key and self._lookup):
+            return
+        scan = self._scans.get(source.directory)
+        if scan is None:
+            files = Files(self._plan.root, self._lookup.digests)
+            # A copy, as a further attempt would change the state under the scanner's hands.
+            self._scans[source.directory] = self._scanner.submit(self._scan, copy(source), files)
+        elif scan.done() and self._shared.is_batch:
+            self._store_prefix_early(source)
+
+    def abandon(self, source: SourceState) -> None:
+        """End an attempt that makes no object. Its header work may still serve other sources."""
+        if self._prefixes:
+            if self._shared.is_batch:
+                self._store_prefix_early(source)
+            self._prefixes.release(source)
+
+    def _find_inputs(self, source: SourceState, files: Files) -> list[Manifest]:
+        early_scan = self._scans.get(source.directory)
+        if early_scan and not any(map(files.stale_reason, early_scan.result())):
+            return early_scan.result()
+        return self._scan(source, files)
+
+    def _inputs(self, source: SourceState) -> list[str]:
+        return self._listed_inputs(source.latest_steps.depfiles, parse_depfile)
+
+    def _scan(self, source: SourceState, files: Files) -> list[Manifest]:
         """Return the manifests of all that a compile read, or looked for and didn't find."""
-        inputs = self._listed_inputs(depfiles, parse_depfile)
+        command, toolkit, inputs = source.command, source.extension.toolkit, self._inputs(source)
         if not inputs:
             raise UncacheableError("no full list of its inputs was made")
+        known = self._prefixes and self._prefixes.known_manifests(source, inputs, self._changes)
+        if known:
+            return known
         search_path, framework = self._search_paths.of(command), self._plan.framework
         has_fixed_date = self._environment.get("SOURCE_DATE_EPOCH") is not None
         scan = IncludeScan(
@@ -156,7 +171,7 @@ class CacheSession:
         """Copy an extension's binary out of the cache, and return whether it was there."""
         return self._fetch_output(state, self._link_key(state), f"linking {state.extension.name}")
 
-    def store_binary(self, state: ExtensionState, output: str) -> None:
+    def store_binary(self, state: ExtensionState) -> None:
         """Store a binary with what its linker printed."""
 
         def find_inputs(files: Files) -> list[Manifest]:
@@ -164,7 +179,7 @@ class CacheSession:
             library_path = self._environment.get("LIBRARY_PATH")
             return [link_manifest(state.extension.link, inputs, files, library_path)]
 
-        self._store_output(state, self._link_key(state), output, find_inputs)
+        self._store_output(state, self._link_key(state), find_inputs)
 
     def manifests(self, state: ExtensionState) -> list[Manifest] | None:
         """Return the manifests of all that a binary depends on, or None if some are unknown."""
@@ -246,38 +261,29 @@ class CacheSession:
 
     # Prefixes.
 
-    def restore_prefix(self, source: SourceState, *, has_idle_core: bool) -> bool:
-        """Put a cached prefix into the source's directory, or return whether to record one.
+    def awaits_prefix(self, source: SourceState) -> bool:
+        """Return whether a source should wait, as another build is doing its header work."""
+        return self._prefixes is not None and self._prefixes.is_awaited(source)
 
-        Recording takes about a second for each pass. Unless a core is idle, it waits for the second
-        build with the same includes, so that a first build never pays for it.
-        """
-        lookup = self._lookup
-        if not (source.key and lookup) or self._plan.force:
+    def restore_prefix(self, source: SourceState, task: Task, *, has_idle_core: bool) -> bool:
+        """Put a cached prefix into the source's directory, or return whether to record one."""
+        if self._prefixes is None:
             return False
-        prefix = include_prefix(Path(lookup.files.absolute(source.command.source)).read_bytes())
-        if not prefix:
-            return False
-        key = self._command_keys(lookup).for_prefix(source.command, source.key, prefix)
-        found = lookup.fetch("prefixes", key, source.extension.toolkit)
-        if not isinstance(found, Miss):
-            for name, data in pickle.loads(found.payload).items():
-                Path(source.directory, name).write_bytes(data)
-            return False
-        if has_idle_core or lookup.store.get("prefixes", key.digest):
-            self._prefix_keys[source.directory] = key
-            return True
-        lookup.store.put("prefixes", key.digest, {})  # tells the next build that it is the second
-        return False
+        return self._prefixes.restore(source, task, has_idle_core=has_idle_core)
 
-    def _store_prefix(self, source: SourceState, headers: list[Manifest]) -> None:
-        """Store what the steps recorded. If that is nothing, later builds needn't try again."""
-        key = self._prefix_keys.pop(source.directory, None)
-        if key and self._lookup:
-            paths = Path(source.directory).glob(f"*{PREFIX_SUFFIX}")
-            recorded = {path.name: path.read_bytes() for path in paths}
-            entry = CachedResult(pickle.dumps(recorded), "", headers)
-            self._lookup.put("prefixes", key, source.extension.toolkit, entry)
+    def _store_prefix_early(self, source: SourceState) -> None:
+        """Store a source's prefix if it is complete, whatever becomes of the compile."""
+        if not (source.key and self._lookup and self._prefixes):
+            return
+        if self._prefixes.is_recorded(source):
+            files = Files(self._plan.root, self._lookup.digests)
+            with contextlib.suppress(UncacheableError, OSError):
+                manifests = self._find_inputs(source, files)
+                named = Manifest(dict(source.key.files))
+                self._require_unchanged([named, *manifests], files, self._lookup)
+                headers = _without_source(manifests, source)
+                self._prefixes.store(source, self._inputs(source), headers)
+            self._prefixes.release(source)
 
     # What objects and binaries have in common.
 
@@ -301,16 +307,12 @@ class CacheSession:
             self._reporter.detail(f"{activity}: {found.reason}")
             return False
         Path(path).write_bytes(found.payload)
-        self._reporter.tool_output(found.output)
+        state.output = found.output
         self._manifests[state] = [Manifest(dict(key.files)), *found.manifests]
         return True
 
     def _store_output(
-        self,
-        state: _State,
-        key: Key | None,
-        output: str,
-        find_inputs: Callable[[Files], list[Manifest]],
+        self, state: _State, key: Key | None, find_inputs: Callable[[Files], list[Manifest]]
     ) -> list[Manifest]:
         """Store an object or a binary. Return its inputs' manifests, or none if it isn't stored."""
         if not (key and self._lookup):
@@ -318,7 +320,7 @@ class CacheSession:
         kind, path = _kind_and_path(state)
         files = Files(self._plan.root, self._lookup.digests)  # with the directories as they are now
         try:
-            result = CachedResult(Path(path).read_bytes(), output, find_inputs(files))
+            result = CachedResult(Path(path).read_bytes(), state.output, find_inputs(files))
             manifests = [Manifest(dict(key.files)), *result.manifests]
             self._require_unchanged(manifests, files, self._lookup)
         except (UncacheableError, OSError) as reason:
@@ -353,6 +355,17 @@ def _kind_and_path(state: _State) -> tuple[str, str]:
     if isinstance(state, SourceState):
         return "objects", state.object
     return "binaries", state.staged
+
+
+def _without_source(manifests: list[Manifest], source: SourceState) -> list[Manifest]:
+    """Return the manifests of a fallback or a prefix, which outlast an edit to the source."""
+    path = source.command.source
+    return [
+        manifest.map_paths(lambda other: None if other == path else other)
+        if path in manifest.contents or path in manifest.is_file
+        else manifest
+        for manifest in manifests
+    ]
 
 
 def _repairs_key(key: Key) -> Key:

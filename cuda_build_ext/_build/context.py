@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 
+from .._binary.loader import Loader
 from .._cache import permissions
 from .._cache.store import FORMAT, Store
 from .._environment import RUN_VARIABLE, Environment, initial_environment, read_environment
@@ -17,7 +19,7 @@ from .._errors import BuildError
 from .._log import Reporter, reporter_for
 from .._settings import Settings, read_settings
 from .._stderr_forwarding import stream_of_run
-from .._toolchain import compilers, gpus, resources, toolkits, torch_install
+from .._toolchain import compilers, gpus, toolkits, torch_install
 from .._toolchain.architecture_choice import (
     ArchitectureChooser,
     Architectures,
@@ -104,6 +106,11 @@ class BuildContext:
         return gpus.visible_gpus(self.environment)
 
     @cached_property
+    def loader(self) -> Loader:
+        """The dynamic loader's search for libraries."""
+        return Loader(self.environment, self.framework)
+
+    @cached_property
     def compiler_chooser(self) -> CompilerChooser:
         describe = cache(partial(compilers.describe, self.environment, self.script_directories))
         installed = partial(compilers.installed, self.environment)
@@ -137,8 +144,13 @@ class BuildContext:
 
     def budget(self, jobs: int | None = None) -> Budget:
         """Return the CPUs and memory that are free now, with the user's limits."""
-        count = self.environment.count
-        return Budget(resources.available(), jobs or count("MAX_JOBS"), count("NVCC_THREADS"))
+        return Budget.measure(self.environment, jobs)
+
+    def with_reporter(self, reporter: Reporter) -> BuildContext:
+        """Return a context for a further build, with the facts that this one has probed so far."""
+        context = copy.copy(self)
+        vars(context)["reporter"] = reporter
+        return context
 
 
 def installed_torch(environment: Environment, settings: Settings) -> Framework | None:

@@ -37,6 +37,16 @@ _COLUMNS = {
 _DISASSEMBLY_TIMEOUT = 600  # seconds
 
 
+def without_resources(output: str) -> str:
+    """Return a compile's output without the lines of `ptxas -v`."""
+    return _FROM_PTXAS.sub("", output)
+
+
+def kernel_resources(output: str) -> list[dict[str, str]]:
+    """Return what `ptxas -v` says of each kernel and architecture, by the groups of `_KERNEL`."""
+    return [kernel.groupdict("0") for kernel in _KERNEL.finditer(output)]
+
+
 class DeviceReports:
     """Carries out the settings `resources`, `ptx` and `sass`."""
 
@@ -94,8 +104,8 @@ class DeviceReports:
         """Return a compile's output with a table in place of `ptxas -v`'s lines, if asked for."""
         if not self._wants_resources:
             return output
-        other_output = _FROM_PTXAS.sub("", output)
-        kernels = list(_KERNEL.finditer(output))
+        other_output = without_resources(output)
+        kernels = kernel_resources(output)
         if not kernels:
             return other_output
         names = demangled((kernel["name"] for kernel in kernels), self._environment)
@@ -105,7 +115,7 @@ class DeviceReports:
             "  ".join([*_COLUMNS, "kernel"]),
         ]
         for kernel in sorted(kernels, key=lambda kernel: (names[kernel["name"]], kernel["arch"])):
-            cells = [(kernel[group] or "0").rjust(len(title)) for title, group in _COLUMNS.items()]
+            cells = [kernel[group].rjust(len(title)) for title, group in _COLUMNS.items()]
             lines.append("  ".join([*cells, names[kernel["name"]]]))
         return "\n".join(lines).lstrip("\n") + "\n"
 

@@ -38,8 +38,8 @@ class MissingHeader(NamedTuple):
 
 def first_error(output: str) -> list[str]:
     """Return the lines of the first error, or the last lines of an output that has no error."""
-    lines = _plain_lines(output)
-    start = next((index for index, line in enumerate(lines) if _is_error(line)), None)
+    lines = plain_lines(output)
+    start = next((index for index, line in enumerate(lines) if is_error(line)), None)
     if start is None:
         shown = [line for line in lines if line.strip()][-_MAX_LINES:]
     elif _LINK_FAILED.search(lines[start]):
@@ -54,7 +54,7 @@ def _error_with_origin(lines: list[str], start: int) -> list[str]:
     """Return the error at `start`. If it lies in a header, add the user's line that led there."""
     block = [lines[start]]
     for line in lines[start + 1 :]:
-        if not _CONTINUATION.match(line) or _is_error(line):
+        if not _CONTINUATION.match(line) or is_error(line):
             break
         block.append(line)
     origins = [line for line in block if "note: in expansion of macro" in line]
@@ -71,8 +71,8 @@ def _error_with_origin(lines: list[str], start: int) -> list[str]:
 
 def all_errors(output: str) -> list[str]:
     """Return the text of each error, with the lines that belong to it."""
-    lines = _plain_lines(output)
-    starts = [index for index, line in enumerate(lines) if _is_error(line)]
+    lines = plain_lines(output)
+    starts = [index for index, line in enumerate(lines) if is_error(line)]
     errors = []
     for start in starts[:_MAX_ERRORS]:
         from_here = "\n".join(lines[start : start + _MAX_CONTEXT])
@@ -98,7 +98,7 @@ def missing_header(output: str) -> MissingHeader | None:
 
 def has_error(output: str) -> bool:
     """Return whether any line of the output is an error."""
-    return any(map(_is_error, _plain_lines(output)))
+    return any(map(is_error, plain_lines(output)))
 
 
 def distinct(outputs: Iterable[str], seen: set[str]) -> str:
@@ -115,11 +115,13 @@ def distinct(outputs: Iterable[str], seen: set[str]) -> str:
     return "\n".join(paragraphs)
 
 
-def _plain_lines(output: str) -> list[str]:
+def plain_lines(output: str) -> list[str]:
+    """Return the output's lines, without colours."""
     return _COLOUR.sub("", output).splitlines()
 
 
-def _is_error(line: str) -> bool:
+def is_error(line: str) -> bool:
+    """Return whether this line starts an error."""
     is_quoted_source = line.startswith((" ", "\t"))
     before_any_warning = re.split(r": (?:warning|note|remark)\b", line[:_MAX_WIDTH])[0]
     return not is_quoted_source and _ERROR.search(before_any_warning) is not None

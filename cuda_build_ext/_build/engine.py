@@ -6,58 +6,62 @@ import contextlib
 import os
 import shlex
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from .._environment import Environment
 from .._errors import BuildError
 from .._files import publish, temporary_directory
 from .._plan.commands import BuildPlan, ExtensionPlan
-from . import attempts, diagnostics, failures, progress
+from . import attempts, diagnostics, failures
 from .attempts import Attempt
 from .cache_session import CacheSession
 from .context import BuildContext
 from .device_reports import DeviceReports
 from .launcher import LauncherSession
+from .pool import Building, Slot
 from .repair_session import RepairSession
 from .repairs.commands import repaired_link
 from .repairs.table import Repair, repairs_named
-from .scheduler.queue import Scheduler
 from .scheduler.step import CompileSteps, Step, StepResult
-from .scheduler.worker import Workers
 from .state import ExtensionState, SourceState
 from .strategy import PLAIN, CompileJob, CompileStrategy, Declined
 from .summary import BuildSummary, nothing_to_verify, write_timeline
 from .symbol_check import SymbolCheck
 
 
-def execute(plan: BuildPlan, context: BuildContext, strategy: CompileStrategy) -> BuildSummary:
+def execute(
+    plan: BuildPlan, context: BuildContext, strategy: CompileStrategy, slot: Slot[Any]
+) -> Building[BuildSummary]:
     """Build every extension of the plan. Raises `BuildError` if one fails that isn't optional."""
     started = time.monotonic()
     settings, reporter = context.settings, context.reporter
+    scheduler, task = slot.pool.scheduler, slot.task
     with (
         failures.explaining_write_errors(),
         temporary_directory() as scratch,
         contextlib.ExitStack() as cleanup,
     ):
-        cache = CacheSession(plan, context, scratch)
+        cache = CacheSession(plan, context, scratch, slot.pool.cache)
         cleanup.callback(cache.close, settings.cache_size)
-        workers = Workers(plan.root, _worker_variables(plan, context.environment, scratch))
-        cleanup.callback(workers.close)
-        scheduler = Scheduler(workers, context.budget(plan.jobs), reporter)
-        cleanup.callback(lambda: scheduler.cancel(scheduler.steps))
+        task.root = plan.root
+        task.variables = _worker_variables(plan, context.environment, scratch)
+        cleanup.callback(scheduler.remove, task)
         timeline = settings.timeline
         if timeline:
-            cleanup.callback(lambda: write_timeline(timeline, scheduler.steps, started, reporter))
-        build = _Build(plan, context, strategy, cache, scheduler)
-        build.run(scratch)
+            cleanup.callback(
+                lambda: write_timeline(timeline, scheduler.steps_of(task), started, reporter)
+            )
+        build = _Build(plan, context, strategy, cache, slot)
+        yield from build.run(scratch)
     build.summary.log(time.monotonic() - started, reporter)
     # The wrong C++ ABI shows only in a linked binary, and changes the whole extension. So this is
     # a further build, where every other retry is an attempt at one source.
     if build.with_new_abi:
         second_plan = replace(plan, extensions=tuple(build.with_new_abi))
-        build.summary.add(execute(second_plan, context, strategy))
+        build.summary.add((yield from execute(second_plan, context, strategy, slot)))
     return build.summary
 
 
@@ -81,7 +85,7 @@ class _Build:
         context: BuildContext,
         strategy: CompileStrategy,
         cache: CacheSession,
-        scheduler: Scheduler,
+        slot: Slot[Any],
     ) -> None:
         self.summary = BuildSummary()
         self.with_new_abi: list[ExtensionPlan] = []  # to build in place of some that can't load
@@ -90,16 +94,18 @@ class _Build:
         self._reporter = context.reporter
         self._strategy = strategy
         self._cache = cache
-        self._scheduler = scheduler
+        self._scheduler = slot.pool.scheduler
+        self._task = slot.task
         self._launchers = LauncherSession(context.settings, context.environment, context.reporter)
         self._repairs = RepairSession(context)
         self._reports = DeviceReports(plan, context)
         self._extensions: dict[str, ExtensionState] = {}  # except those that have been dropped
         self._all_sources: list[SourceState] = []  # even those of dropped extensions
         self._owners: dict[Step, SourceState | ExtensionState] = {}
+        self._held: list[SourceState] = []  # another build is doing their header work
         self._shown: set[str] = set()  # the diagnostics that have been printed
 
-    def run(self, scratch: str) -> None:
+    def run(self, scratch: str) -> Building[None]:
         """Build in the directory `scratch`, and publish the binaries once all of them exist."""
         self._reports.check_settings()
         for number, extension in enumerate(self._plan.extensions):
@@ -109,14 +115,17 @@ class _Build:
         missing = self._unfinished_sources()
         if missing:
             self._launchers.connect(missing[0].extension.link.linker)
-        self._compile(missing)
+        self._held = list(filter(self._cache.awaits_prefix, missing))
+        self._compile([source for source in missing if source not in self._held])
         self._require_something_to_verify()
         for state in self._extensions.values():
             self._fetch_or_link(state)
-        if self._scheduler.steps:
-            with progress.showing(self._scheduler, self._reporter) as show_progress:
-                for step in self._scheduler.run(partial(self._on_tick, show_progress)):
-                    self._on_finished(step)
+        while self._held or any(not step.result for step in self._scheduler.steps_of(self._task)):
+            step = yield
+            if step is None:
+                self._on_tick()
+            else:
+                self._on_finished(step)
         self._launchers.finish()
         self._require_something_to_verify()  # some sources may have fallen back since
         self._check_and_publish()
@@ -166,6 +175,12 @@ class _Build:
         self._cache.set_key(source, self._strategy.cache_tag)
         if not self._context.settings.verify:  # verifying needs plain nvcc's object too
             source.has_object = self._cache.fetch_object(source)
+        if source.has_object:
+            self._show_output(source)
+
+    def _show_output(self, source: SourceState) -> None:
+        output = self._reports.with_resource_table(source.output, source.command.source)
+        self._reporter.tool_output(diagnostics.distinct([output], self._shown))
 
     def _compile(self, sources: Sequence[SourceState]) -> None:
         """Schedule sources. Among equal chains of steps, the largest file starts first."""
@@ -173,6 +188,8 @@ class _Build:
         def size(source: SourceState) -> int:
             return os.path.getsize(os.path.join(self._plan.root, source.command.source))
 
+        if not sources:
+            return
         self._scheduler.remote_jobs = self._launchers.remote_jobs
         commands = [source.command for source in sources]
         device_passes = sum(command.architecture_count for command in commands if command.toolkit)
@@ -190,7 +207,9 @@ class _Build:
             is_reproducible=self._context.environment.get("SOURCE_DATE_EPOCH") is not None,
             launchers=self._launchers if source.attempt.uses_launcher else None,
             step_cache=self._cache.step_cache(source),
-            restore_prefix=partial(self._cache.restore_prefix, source, has_idle_core=has_idle_core),
+            restore_prefix=partial(
+                self._cache.restore_prefix, source, self._task, has_idle_core=has_idle_core
+            ),
         )
         if not source.attempt.is_plain:
             steps = self._preferred_steps(source, job)
@@ -218,12 +237,12 @@ class _Build:
             source.latest_steps = added
             self._owners.update(dict.fromkeys(added.steps, source))
             steps += added.steps
-        self._scheduler.add(steps)
+        self._scheduler.add(steps, self._task)
 
     def _try_again(self, next_attempts: dict[SourceState, Attempt]) -> None:
         """Drop these sources' current steps, and get their objects by other attempts."""
         for source, attempt in next_attempts.items():
-            self._scheduler.cancel(source.steps)
+            self._cancel(source)
             previous_command = source.command
             source.start_attempt(attempt, self._repairs.command_for(attempt))
             if source.command != previous_command:
@@ -232,28 +251,42 @@ class _Build:
                 self._cache.remember_attempt(source, attempts.to_names(attempt))
         self._compile([source for source in next_attempts if not source.has_object])
 
+    def _cancel(self, source: SourceState) -> None:
+        """Drop a source's current attempt."""
+        self._scheduler.cancel(source.steps)
+        self._cache.abandon(source)
+        if source in self._held:
+            self._held.remove(source)
+
     # Getting binaries.
 
     def _fetch_or_link(self, state: ExtensionState) -> None:
         """Get an extension's binary, if all of its objects are there."""
         if state.has_all_objects:
             self._repairs.list_in_plan(state)
-            if not self._cache.fetch_binary(state):
+            if self._cache.fetch_binary(state):
+                self._reporter.tool_output(diagnostics.distinct([state.output], self._shown))
+            else:
                 self._link(state)
 
     def _link(self, state: ExtensionState) -> None:
         """Schedule a link, unless the cache knows that it would fail without some repairs."""
-        self._repairs.list_in_plan(state)
-        if self._repairs.is_on:
-            remembered = repairs_named(self._cache.remembered_link_repairs(state))
-            repairs = self._repairs.new_for_link(state, remembered)
-            if repairs:
-                self._repair_link(state, repairs)
-                return
+        repairs = self._remembered_link_repairs(state)
+        if repairs:
+            self._repair_link(state, repairs)
+            return
         action = partial(self._strategy.link_action, state.extension, state.objects, state.staged)
         state.link_step = Step(f"link {state.extension.name}", action, weight=0.05)
         self._owners[state.link_step] = state
-        self._scheduler.add([state.link_step])
+        self._scheduler.add([state.link_step], self._task)
+
+    def _remembered_link_repairs(self, state: ExtensionState) -> list[Repair]:
+        """Return the further repairs that a link of these very objects needed before."""
+        self._repairs.list_in_plan(state)  # they are part of the link's key
+        if not self._repairs.is_on:
+            return []
+        remembered = repairs_named(self._cache.remembered_link_repairs(state))
+        return self._repairs.new_for_link(state, remembered)
 
     def _repair_link(self, state: ExtensionState, repairs: Sequence[Repair]) -> None:
         """Apply repairs that a link calls for, and compile and link again what they change."""
@@ -271,8 +304,10 @@ class _Build:
 
     # Acting on results.
 
-    def _on_tick(self, show_progress: Callable[[], None]) -> None:
-        show_progress()
+    def _on_tick(self) -> None:
+        released = [source for source in self._held if not self._cache.awaits_prefix(source)]
+        self._held = [source for source in self._held if source not in released]
+        self._compile(released)
         for source in self._unfinished_sources():
             has_listed_inputs = source.latest_steps.has_listed_inputs
             if has_listed_inputs and has_listed_inputs():
@@ -302,17 +337,20 @@ class _Build:
         name = source.command.source
         if source.attempt.at_own_standard:
             self._reporter.notice(f"{name} compiles only at the project's own -std")
-        output = diagnostics.distinct((result.output for result in source.results), set())
-        output = self._reports.with_resource_table(output, name)
+        source.output = diagnostics.distinct((result.output for result in source.results), set())
         self._reports.write_listings(source)
         self._reporter.info(f"compiled {name} for {source.extension.name}")
-        self._reporter.tool_output(diagnostics.distinct([output], self._shown))
-        self._cache.store_object(source, output)
-        self._cache.remember_attempt(source, attempts.to_names(source.attempt))
-        source.remove_intermediates()
+        self._show_output(source)
         source.has_object = True
         state = self._extensions[source.extension.name]
-        if state.has_all_objects:
+        # The link runs while the object is stored, unless a repair may start the source over.
+        links_early = state.has_all_objects and not self._remembered_link_repairs(state)
+        if links_early:
+            self._link(state)
+        self._cache.store_object(source)
+        self._cache.remember_attempt(source, attempts.to_names(source.attempt))
+        source.remove_intermediates()
+        if state.has_all_objects and not links_early:
             self._link(state)
 
     def _on_compile_failure(self, source: SourceState, failure: StepResult) -> None:
@@ -352,8 +390,9 @@ class _Build:
             self._cache.remember_fallback(source, error)
 
     def _on_linked(self, state: ExtensionState, result: StepResult) -> None:
+        state.output = result.output
         self._reporter.tool_output(diagnostics.distinct([result.output], self._shown))
-        self._cache.store_binary(state, result.output)
+        self._cache.store_binary(state)
 
     def _on_link_failure(self, state: ExtensionState, failure: StepResult) -> None:
         repairs = self._repairs.for_failed_link(state, failure)
@@ -365,12 +404,12 @@ class _Build:
 
     def _give_up(self, state: ExtensionState, error: BuildError) -> None:
         """Drop an optional extension from the build. For any other, raise the error."""
+        for source in state.sources:
+            self._cancel(source)
         if not state.extension.optional:
             raise error
         self.summary.failed[state.extension.name] = error
         del self._extensions[state.extension.name]
-        for source in state.sources:
-            self._scheduler.cancel(source.steps)
 
     # Finishing.
 
@@ -393,3 +432,5 @@ class _Build:
             self._repairs.report(state)
             self.summary.built[name] = symbols.with_checked_record(state.extension)
             self.summary.manifests[name] = self._cache.manifests(state)
+            self.summary.outputs[name] = [part.output for part in (*state.sources, state)]
+            self.summary.undefined[name] = symbols.undefined.get(name, [])

@@ -16,10 +16,11 @@ from typing import TypeVar
 
 from .._binary.hints import DISK_FULL, Diagnosis, diagnose
 from .._cache.store import Store
-from .._errors import BuildError, CompileError
+from .._errors import BuildError, CompileError, MachineError
 from .._plan.commands import BuildPlan, CompileCommand
 from .._process import read_text
 from .._toolchain.flags import Trait, values_with
+from . import messages
 from .context import BuildContext
 from .diagnostics import MissingHeader, first_error, located_error, missing_header
 from .repair_session import RepairSession
@@ -31,6 +32,11 @@ _Error = TypeVar("_Error", bound=BuildError)
 
 _LITTLE_SPACE = 1024**2  # bytes
 _SUBMODULE_PATH = re.compile(r'^\s*path\s*=\s*"?(.+?)"?\s*$', re.MULTILINE)
+# The system's own words, in a line that names no place in a source.
+_MACHINE_FAULT = re.compile(
+    r"Cannot allocate memory|memory exhausted|out of memory|bad_alloc|Too many open files"
+    r"|Input/output error|Resource temporarily unavailable|Stale file handle|cannot execute"
+)
 _OUT_OF_MEMORY = Diagnosis(
     "there is too little memory", "free some memory, or raise the container's limit"
 )
@@ -42,7 +48,7 @@ def compile_error(
     plan: BuildPlan,
     repairs: RepairSession,
     context: BuildContext,
-) -> CompileError:
+) -> BuildError:
     """Return the error for a source whose last attempt has failed."""
     notes = []
     if source.attempt.at_own_standard and source.last_failure:
@@ -55,16 +61,16 @@ def compile_error(
     if header:
         cause = _why_missing(header, source.command, plan) or cause or _not_in_sdist(header, plan)
     activity = f"compiling {source.command.source} for {source.extension.name}"
-    return _step_error(activity, failure, notes, cause, context.store)
+    return _step_error(activity, failure, notes, cause, plan.root, context.store)
 
 
 def link_error(
     state: ExtensionState, failure: StepResult, repairs: RepairSession, context: BuildContext
-) -> CompileError:
+) -> BuildError:
     """Return the error for a failed link."""
     cause = repairs.advice_for_link(state, failure.output) or _known_cause(failure)
     notes = _repairs_note(state.repairs)
-    return _step_error(f"linking {state.extension.name}", failure, notes, cause, context.store)
+    return _step_error(f"linking {state.extension.name}", failure, notes, cause, "", context.store)
 
 
 def _step_error(
@@ -72,8 +78,9 @@ def _step_error(
     failure: StepResult,
     notes: Sequence[str],
     cause: Diagnosis | None,
+    root: str,
     store: Store | None,
-) -> CompileError:
+) -> BuildError:
     """Return an error with a step's first diagnostic, the notes, the cause and the log's path."""
     if failure.was_killed:
         summary = f"{activity} was killed even when it ran alone"
@@ -91,13 +98,24 @@ def _step_error(
         details += notes
     if cause:
         details.append(f"cause: {cause.cause}")
+    fix, log = cause.fix if cause else "", write_log(_transcript(failure), store)
+    if cause in (_OUT_OF_MEMORY, DISK_FULL) or _is_machines_fault(failure):
+        error = MachineError(summary, *details, fix=fix)
+        error.log = log
+        return error
+    diagnostics = messages.parse(failure.output, messages.lines_in(root))
     return CompileError(
-        summary,
-        *details,
-        fix=cause.fix if cause else "",
-        output=failure.output,
-        log=write_log(_transcript(failure), store),
+        summary, *details, fix=fix, output=failure.output, log=log, diagnostics=diagnostics
     )
+
+
+def _is_machines_fault(failure: StepResult) -> bool:
+    """Return whether a step failed for a reason that no edit to the sources would remove."""
+    if failure.is_machines_fault:
+        return True
+    if located_error(failure.output):
+        return False
+    return _MACHINE_FAULT.search("\n".join(first_error(failure.output))) is not None
 
 
 def _repairs_note(repairs: Sequence[Repair]) -> list[str]:
@@ -235,5 +253,5 @@ def explaining_write_errors() -> Iterator[None]:
             raise
         summary = f"the build can't write its files: {error}"
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise BuildError(summary, f"cause: {DISK_FULL.cause}", fix=DISK_FULL.fix) from error
-        raise BuildError(summary) from error
+            raise MachineError(summary, f"cause: {DISK_FULL.cause}", fix=DISK_FULL.fix) from error
+        raise MachineError(summary) from error

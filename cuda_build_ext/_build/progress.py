@@ -1,4 +1,4 @@
-"""Show how far a build is: a live bar on a terminal, and a heartbeat in logs."""
+"""Show how far a build is: a live bar on a terminal or in a notebook, and a heartbeat in logs."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO
 
-from .._log import Reporter, escape_unencodable, write_message
+from .._log import Reporter, escape_unencodable, is_notebook, write_message
 from .scheduler.queue import Scheduler
 from .scheduler.step import Step
 
-_HEARTBEAT = 30  # seconds of silence; CI services end jobs that print nothing
+HEARTBEAT = 30  # seconds of silence; CI services end jobs that print nothing
 _BAR_WIDTH = 24
 _MAX_ROWS = 8
 _GREEN = "\x1b[32m"
@@ -37,10 +37,19 @@ class Progress:
     running: tuple[tuple[float, str], ...]  # each running step's time so far, and its label
 
     def __str__(self) -> str:
-        text = f"{self.done}/{self.total} steps, {_clock(self.elapsed)}"
-        if self.left is not None:
-            text += f", about {_clock(self.left + 1)} left"
-        return text
+        return f"{self.done}/{self.total} steps, {times(self.elapsed, self.left)}"
+
+
+def times(elapsed: float, left: float | None) -> str:
+    """Describe the seconds so far, and those that are left if there is an estimate."""
+    if left is None:
+        return _clock(elapsed)
+    return f"{_clock(elapsed)}, about {_clock(left + 1)} left"
+
+
+def bar(fraction: float) -> str:
+    """Return the inside of a bar that is filled this far."""
+    return ("=" * round(fraction * _BAR_WIDTH)).ljust(_BAR_WIDTH)
 
 
 def measure(steps: Sequence[Step], jobs: int, started: float, now: float) -> Progress:
@@ -55,7 +64,7 @@ def measure(steps: Sequence[Step], jobs: int, started: float, now: float) -> Pro
     return Progress(
         done=len(done),
         total=len(steps),
-        fraction=weight_done / sum(step.weight for step in steps),
+        fraction=weight_done / (sum(step.weight for step in steps) or 1),
         elapsed=now - started,
         left=left,
         running=tuple((seconds, step.label) for step, seconds in spent.items()),
@@ -86,8 +95,8 @@ def _clock(seconds: float) -> str:
 
 
 @contextlib.contextmanager
-def showing(scheduler: Scheduler, reporter: Reporter) -> Iterator[Callable[[], None]]:
-    """Yield a function that updates the display. Call it several times a second."""
+def showing(scheduler: Scheduler, reporter: Reporter, name: str) -> Iterator[Callable[[], None]]:
+    """Yield a function that shows the progress of the build with this name. Call it often."""
     started = time.monotonic()
     announcement = f"running steps, up to {scheduler.jobs} at a time"
     if scheduler.remote_jobs:
@@ -99,21 +108,64 @@ def showing(scheduler: Scheduler, reporter: Reporter) -> Iterator[Callable[[], N
         return measure(scheduler.steps, jobs, started, time.monotonic())
 
     def heartbeat() -> None:
-        if time.monotonic() - max(started, reporter.last_message_time) >= _HEARTBEAT:
+        if time.monotonic() - max(started, reporter.last_message_time) >= HEARTBEAT:
             progress = current()
             labels = [label for _, label in progress.running]
             more = f" and {len(labels) - 3} more" if len(labels) > 3 else ""
             reporter.info(f"{progress}; running {', '.join(labels[:3])}{more}")
 
-    if reporter.terminal is None:
+    if reporter.terminal is not None:
+        rows = _ProgressBar(reporter.terminal)
+        with contextlib.closing(rows), reporter.redirected(rows.replace_with):
+            yield lambda: rows.draw(current())
+    elif reporter.screen is not None:
+        line = StatusLine(reporter.screen)
+
+        def draw() -> None:
+            progress = current()
+            line.show(f"compiling {name} [{bar(progress.fraction)}] {progress}")
+
+        with contextlib.closing(line), reporter.redirected(line.replace_with):
+            yield draw
+            line.finish(f"compiled {name} in {_clock(time.monotonic() - started)}")
+    else:
         yield heartbeat
-        return
-    bar = _ProgressBar(reporter.terminal)
-    try:
-        with reporter.redirected(bar.replace_with):
-            yield lambda: bar.draw(current())
-    finally:
-        bar.replace_with("")
+
+
+class StatusLine:
+    """One line that is written over and over.
+
+    It needs only a carriage return. So it works in a notebook, and several processes that share a
+    terminal don't erase one another's output.
+    """
+
+    def __init__(self, screen: IO[str]) -> None:
+        self._screen = screen
+        self._text = ""
+
+    def show(self, text: str) -> None:
+        """Put this text in the place of the last."""
+        if not is_notebook(self._screen):
+            text = text[: shutil.get_terminal_size().columns - 1]
+        if text != self._text:
+            write_message(f"\r{text.ljust(len(self._text))}", self._screen)
+            self._text = text
+
+    def replace_with(self, text: str) -> None:
+        """Erase the line, and write text that stays."""
+        erase = f"\r{' ' * len(self._text)}\r" if self._text else ""
+        self._text = ""
+        if erase or text:
+            write_message(erase + text, self._screen)
+
+    def finish(self, summary: str) -> None:
+        """Leave a last line in a notebook, where an erased one would stay as an empty box."""
+        if is_notebook(self._screen):
+            self.replace_with(f"{summary}\n")
+
+    def close(self) -> None:
+        """Erase the line."""
+        self.replace_with("")
 
 
 class _ProgressBar:
@@ -125,8 +177,7 @@ class _ProgressBar:
 
     def draw(self, progress: Progress) -> None:
         """Draw the bar over the previous one."""
-        filled = "=" * round(progress.fraction * _BAR_WIDTH)
-        lines = [f"[{_styled(filled.ljust(_BAR_WIDTH), _GREEN)}] {progress}"]
+        lines = [f"[{_styled(bar(progress.fraction), _GREEN)}] {progress}"]
         for seconds, label in progress.running[:_MAX_ROWS]:
             lines.append(_styled(f"{_clock(seconds):>6}  {self._fitted(label)}", _DIM))
         if len(progress.running) > _MAX_ROWS:
@@ -139,6 +190,10 @@ class _ProgressBar:
         """Erase the bar, and write text that stays."""
         write_message(f"\r{_ERASE_LINE_ABOVE * self._height}{text}", self._terminal)
         self._height = 0
+
+    def close(self) -> None:
+        """Erase the bar."""
+        self.replace_with("")
 
     def _fitted(self, label: str) -> str:
         """Return the printable characters of a label, cut at the start to fit in one row."""

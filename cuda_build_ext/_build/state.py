@@ -25,6 +25,7 @@ class SourceState:
     key: Key | None = None  # the object's cache key, or None if it can't be cached
     planned_key: Key | None = None  # the key of the first attempt's object
     has_object: bool = False
+    output: str = ""  # what the compilers printed for that object
     steps: list[Step] = field(default_factory=list)  # all those of the current attempt
     latest_steps: CompileSteps = field(default_factory=lambda: CompileSteps(()))
     last_failure: StepResult | None = None  # the failure that led to the current attempt
@@ -70,6 +71,7 @@ class ExtensionState:
     sources: list[SourceState] = field(default_factory=list)
     repairs: list[Repair] = field(default_factory=list)  # those that its link called for
     link_step: Step | None = None  # None if the binary comes from the cache
+    output: str = ""  # what the linker printed
 
     @property
     def has_all_objects(self) -> bool:

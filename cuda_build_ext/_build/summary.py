@@ -50,6 +50,8 @@ class BuildSummary:
 
     built: dict[str, ExtensionPlan] = field(default_factory=dict)
     manifests: dict[str, list[Manifest] | None] = field(default_factory=dict)
+    outputs: dict[str, list[str]] = field(default_factory=dict)  # of each compile, and the link
+    undefined: dict[str, list[str]] = field(default_factory=dict)  # symbols that nothing defines
     failed: dict[str, BuildError] = field(default_factory=dict)  # only optional ones
     sources: list[SourceResult] = field(default_factory=list)
     binaries: list[BinaryResult] = field(default_factory=list)
@@ -66,6 +68,8 @@ class BuildSummary:
         """Take in the results of a further build."""
         self.built |= other.built
         self.manifests |= other.manifests
+        self.outputs |= other.outputs
+        self.undefined |= other.undefined
         self.failed |= other.failed
         self.sources += other.sources
         self.binaries += other.binaries

@@ -13,7 +13,6 @@ from .._binary.build_record import checked_record
 from .._binary.elf import read_elf
 from .._binary.loader import (
     Binary,
-    Loader,
     Scope,
     Undefined,
     explain_undefined,
@@ -36,8 +35,9 @@ class SymbolCheck:
         self._plan = plan
         self._reporter = context.reporter
         self._is_strict = context.settings.strict
-        self._loader = Loader(context.environment, plan.framework)
+        self._loader = context.loader
         self._binaries: dict[str, Binary] = {}
+        self.undefined: dict[str, list[str]] = {}  # readable names, by extension
         for state in states:
             # A cross compiler's binary can't be judged here, and may not even be an ELF file.
             with contextlib.suppress(BuildError):
@@ -55,6 +55,7 @@ class SymbolCheck:
         undefined, total = self._undefined(extension)
         if not undefined:
             return None
+        self.undefined[extension.name] = [symbol.name for symbol in undefined]
         error = undefined_symbols_error(extension.name, undefined, total)
         self._reporter.warn_or_raise(error, strict=self._is_strict)
         framework = self._plan.framework

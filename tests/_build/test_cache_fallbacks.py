@@ -13,6 +13,7 @@ from cuda_build_ext._build.cache_session import CacheSession
 from cuda_build_ext._build.context import current_context
 from cuda_build_ext._build.planning import plan_extension
 from cuda_build_ext._build.scheduler.step import CompileSteps
+from cuda_build_ext._build.shared_cache import SharedCache
 from cuda_build_ext._build.state import SourceState
 from cuda_build_ext._plan.commands import BuildPlan
 from cuda_build_ext._request import ExtensionSpec
@@ -29,7 +30,7 @@ def test_a_remembered_fallback_outlasts_only_edits_to_its_source(project, tmp_pa
         extension = plan_extension(spec, root, context)
         scratch = tempfile.mkdtemp(dir=tmp_path)
         plan = BuildPlan(root, (extension,), None, force=force)
-        session = CacheSession(plan, context, scratch)
+        session = CacheSession(plan, context, scratch, SharedCache())
         source = SourceState(extension.compiles[0], extension, scratch)
         session.set_key(source, cache_tag)
         return session, source
@@ -48,7 +49,7 @@ def test_a_remembered_fallback_outlasts_only_edits_to_its_source(project, tmp_pa
     session.remember_fallback(source, "the reason")
     command = [source.command.executable, *source.command.flags, "-c", "a.cpp", "-o", source.object]
     run([*command, "-MD", "-MF", depfile], cwd=root)
-    session.store_object(source, "")
+    session.store_object(source)
 
     project.write("a.cpp", "#include <n.h>\nint edited;")
     assert is_remembered()

@@ -77,7 +77,7 @@ def test_the_heartbeat_comes_only_after_silence(monkeypatch):
     monkeypatch.setattr("time.monotonic", lambda: now[0])
     transcript = Transcript()
     scheduler = SimpleNamespace(steps=[Step("a.cu", print, started=1000)], jobs=1, remote_jobs=0)
-    with progress.showing(scheduler, transcript) as tick:
+    with progress.showing(scheduler, transcript, "ext") as tick:
         for _ in range(70):
             now[0] += 1
             tick()

@@ -14,11 +14,12 @@ import pytest
 from projects import HAS_FAST_PATH, run
 
 import cuda_build_ext
-from cuda_build_ext import BuildError
 from cuda_build_ext._build.compile import _run_nvcc
 from cuda_build_ext._build.scheduler.queue import Budget, Scheduler
 from cuda_build_ext._build.scheduler.step import Step, run_command
+from cuda_build_ext._build.scheduler.task import Task
 from cuda_build_ext._build.scheduler.worker import Workers
+from cuda_build_ext._errors import BuildTimeoutError, MachineError, MemoryLimitError
 from cuda_build_ext._toolchain import resources
 from cuda_build_ext._toolchain.resources import Resources
 
@@ -44,18 +45,33 @@ def schedule(tmp_path):
     with contextlib.ExitStack() as cleanup:
 
         def make(cpus, memory=100 * GIB, **overrides):
-            workers = Workers(str(tmp_path), dict(os.environ))
+            workers = Workers()
             cleanup.callback(workers.close)
             budget = Budget(Resources(cpus, memory), **overrides)
             scheduler = Scheduler(workers, budget, fakes.Transcript())
+            task = Task("task", root=str(tmp_path), variables=dict(os.environ))
+            scheduler.tasks.append(task)
+            scheduler.submit = partial(scheduler.add, task=task)
             cleanup.callback(lambda: scheduler.cancel(scheduler.steps))
             return scheduler
 
         yield make
 
 
+def finished_steps(scheduler, tick=lambda: None):
+    """Yield each step as it finishes, until none is left or a task has an error."""
+    while any(step.result is None for step in scheduler.steps):
+        if step := scheduler.next_finished():
+            yield step
+        scheduler.enforce_limits()
+        tick()
+        for task in scheduler.tasks:
+            if task.error:
+                raise task.error
+
+
 def finish(scheduler, tick=lambda: None):
-    finished = list(scheduler.run(tick))
+    finished = list(finished_steps(scheduler, tick))
     assert all(step.succeeded for step in finished)
     return [step.label for step in finished]
 
@@ -67,7 +83,7 @@ def running(scheduler):
 def test_the_longest_chain_starts_first(schedule):
     scheduler = schedule(1)
     head = shell("head", weight=1)
-    scheduler.add(
+    scheduler.submit(
         [
             shell("small", weight=2),
             shell("large", weight=3),
@@ -80,7 +96,7 @@ def test_the_longest_chain_starts_first(schedule):
 
 def test_steps_are_admitted_by_cpus_and_by_memory(schedule):
     def started(scheduler, sizes):
-        scheduler.add([shell(f"s{n}", memory=size * GIB) for n, size in enumerate(sizes)])
+        scheduler.submit([shell(f"s{n}", memory=size * GIB) for n, size in enumerate(sizes)])
         return running(scheduler)
 
     assert started(schedule(2), [1, 1, 1]) == ["s0", "s1"]
@@ -104,7 +120,7 @@ def test_idle_cores_become_threads(machine, sources, threads, schedule, tmp_path
     scheduler = schedule(**machine)
     action = partial(_run_nvcc, str(tmp_path), True, ["echo"])
     steps = [Step("nvcc", action, memory=3 * GIB, max_threads=6) for _ in range(sources)]
-    scheduler.add(steps)
+    scheduler.submit(steps)
     assert len(running(scheduler)) == sources
     finish(scheduler)
     assert [step.result.output for step in steps] == [f"--threads {n}\n" for n in threads]
@@ -114,12 +130,12 @@ def test_steps_are_added_and_cancelled_while_others_run(schedule, tmp_path):
     scheduler = schedule(3)
     fails, doomed = shell("fails", f"({until('doomed.pid')}); exit 1"), shell("doomed", "sleep 600")
     never = shell("never", ":", fails)
-    scheduler.add([shell("patient", until("replacement.pid")), fails, doomed, never])
-    for step in scheduler.run(lambda: None):
+    scheduler.submit([shell("patient", until("replacement.pid")), fails, doomed, never])
+    for step in finished_steps(scheduler):
         if step is fails:
             process = psutil.Process(int((tmp_path / "doomed.pid").read_text()))
             scheduler.cancel([doomed, never])
-            scheduler.add([shell("replacement")])
+            scheduler.submit([shell("replacement")])
     assert {step.label: step.succeeded for step in scheduler.steps} == {
         "patient": True,
         "fails": False,
@@ -140,7 +156,7 @@ def test_low_memory_pauses_the_newest_step_and_ends_it_only_as_a_last_resort(
     free, starts, schedule, tmp_path, monkeypatch
 ):
     scheduler = schedule(2)
-    scheduler.add([shell("old", until("go"), weight=2), shell("new", until("go"))])
+    scheduler.submit([shell("old", until("go"), weight=2), shell("new", until("go"))])
     pid = tmp_path / "new.pid"
 
     def tick():
@@ -158,7 +174,7 @@ def test_low_memory_pauses_the_newest_step_and_ends_it_only_as_a_last_resort(
 def test_a_step_that_is_paused_while_it_sends_its_result_ends(schedule, tmp_path, monkeypatch):
     scheduler = schedule(2)
     noisy = shell("noisy", f"({until('print')}); seq 1000000")  # far more than a socket holds
-    scheduler.add([shell("old", until("go"), weight=2), noisy])
+    scheduler.submit([shell("old", until("go"), weight=2), noisy])
     worker = scheduler._running[noisy]
 
     def once_it_is_sending():
@@ -169,7 +185,7 @@ def test_a_step_that_is_paused_while_it_sends_its_result_ends(schedule, tmp_path
 
     monkeypatch.setattr(resources, "available", once_it_is_sending)
     worker.channel.settimeout(20)  # in place of a hang, the step counts as killed
-    for _ in scheduler.run(lambda: None):
+    for _ in finished_steps(scheduler):
         (tmp_path / "go").write_text("now")
     assert noisy.result.output.endswith("\n1000000\n")
     assert sorted((tmp_path / "starts").read_text().split()) == ["noisy", "old"]
@@ -178,18 +194,77 @@ def test_a_step_that_is_paused_while_it_sends_its_result_ends(schedule, tmp_path
 def test_a_killed_step_runs_again_with_nothing_beside_it(schedule, tmp_path):
     scheduler = schedule(2)
     victim = shell("victim", "mkdir once 2>/dev/null && kill -9 $$; test -e other.done")
-    scheduler.add([victim, shell("other", f"({until('victim.pid')}); sleep 0.3; touch other.done")])
+    scheduler.submit(
+        [victim, shell("other", f"({until('victim.pid')}); sleep 0.3; touch other.done")]
+    )
     assert finish(scheduler) == ["other", "victim"]
 
 
 def test_a_watchdog_that_is_killed_is_named_and_leaves_no_compiler(schedule):
     scheduler = schedule(1)
-    scheduler.add([shell("first", until("never")), shell("second")])
-    watchdog = scheduler._workers._watchdog
+    scheduler.submit([shell("first", until("never")), shell("second")])
+    watchdog = scheduler._workers._watchdog.process
     watchdog.send_signal(signal.SIGKILL)
     scheduler.cancel(scheduler.steps[:1])
-    with pytest.raises(BuildError, match="the process that starts the compilers has ended"):
+    with pytest.raises(MachineError, match="the process that starts the compilers has ended"):
         finish(scheduler)
+
+
+def further_task(scheduler, **properties):
+    first = scheduler.tasks[0]
+    task = Task(
+        "further", len(scheduler.tasks), root=first.root, variables=first.variables, **properties
+    )
+    scheduler.tasks.append(task)
+    return task
+
+
+def test_an_older_task_goes_first(schedule):
+    scheduler = schedule(1)
+    scheduler.submit([shell("first")])
+    scheduler.add([shell("heavy", weight=9)], further_task(scheduler))
+    scheduler.submit([shell("light")])
+    assert finish(scheduler) == ["first", "light", "heavy"]
+
+
+def test_a_timeout_does_not_count_the_wait_for_other_tasks(schedule, tmp_path):
+    scheduler = schedule(1)
+    scheduler.submit([shell("other", "sleep 0.5")])
+    other, task = scheduler.steps[0], further_task(scheduler, timeout=0.2)
+    scheduler.add([shell("hangs", "sleep 600")], task)
+    with pytest.raises(BuildTimeoutError, match="still running: hangs"):
+        finish(scheduler)
+    assert other.succeeded
+
+
+def holds_memory(name, megabytes, until_file):
+    code = f"import os, time; held = b'x' * ({megabytes} << 20)\nwhile not os.path.exists('{until_file}'): time.sleep(0.02)"
+    return shell(name, f'exec {sys.executable} -I -S -c "{code}"')
+
+
+def test_a_step_that_passes_the_memory_limit_ends_its_task(schedule, tmp_path):
+    scheduler = schedule(2)
+    task = further_task(scheduler, memory_limit=100 << 20)
+    scheduler.add([holds_memory("hog", 150, "never")], task)
+    with pytest.raises(MemoryLimitError, match=r"100 MiB\n.* hog"):
+        finish(scheduler)
+    hog = psutil.Process(int((tmp_path / "hog.pid").read_text()))
+    scheduler.remove(task)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert hog.status() == psutil.STATUS_ZOMBIE
+
+
+def test_steps_that_pass_the_memory_limit_only_together_take_turns(schedule, tmp_path):
+    scheduler = schedule(2)
+    task = further_task(scheduler, memory_limit=200 << 20)
+    scheduler.add([holds_memory("one", 100, "go"), holds_memory("two", 100, "go")], task)
+
+    def tick():
+        if task.is_serial:
+            assert len(running(scheduler)) <= 1
+            (tmp_path / "go").touch()
+
+    assert sorted(finish(scheduler, tick)) == ["one", "two"]
 
 
 IMPORT_AND_LIST_PACKAGES = """

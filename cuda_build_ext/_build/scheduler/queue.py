@@ -5,16 +5,19 @@ from __future__ import annotations
 import selectors
 import signal
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from ..._environment import Environment
+from ..._errors import MachineError
 from ..._log import Reporter
 from ..._toolchain import resources
 from ..._toolchain.resources import Resources
 from .step import WHOLE_PASS_MEMORY, Step
-from .worker import Worker, Workers
+from .task import Task
+from .worker import Worker, Workers, memory_in_use, wait_until_dead
 
-_TICK = 0.1  # seconds between two looks at the free memory
+TICK = 0.1  # seconds between two looks at the limits and the free memory
 _RESERVE_PER_JOB = 128 * 1024**2  # about the bytes that a compiler can allocate in that time
 
 
@@ -25,6 +28,12 @@ class Budget:
     resources: Resources
     jobs: int | None = None
     threads: int | None = None
+
+    @classmethod
+    def measure(cls, environment: Environment, jobs: int | None = None) -> Budget:
+        """Return the CPUs and memory that are free now, with the user's limits."""
+        count = environment.count
+        return cls(resources.available(), jobs or count("MAX_JOBS"), count("NVCC_THREADS"))
 
     @property
     def max_jobs(self) -> int:
@@ -44,13 +53,16 @@ class Budget:
 
 
 class Scheduler:
-    """Starts each step once the steps before it have succeeded, the longest chain first.
+    """Starts each step once the steps before it have succeeded.
 
-    Steps can be added and cancelled while others run.
+    The oldest task goes first, and within a task the longest chain. Steps can be added and
+    cancelled while others run. A task that can't go on gets an `error`, and its owner must then
+    remove its steps.
     """
 
     def __init__(self, workers: Workers, budget: Budget, reporter: Reporter) -> None:
-        self.steps: list[Step] = []  # all that were added, except those that were cancelled
+        self.tasks: list[Task] = []  # those whose time is counted
+        self.steps: list[Step] = []  # all that were added, and not cancelled or removed
         self.jobs = budget.max_jobs  # lowered while memory is short
         self.remote_jobs = 0  # how many steps a cluster can take, on top of `jobs`
         self._workers = workers
@@ -59,10 +71,12 @@ class Scheduler:
         self._waiting: list[Step] = []
         self._running: dict[Step, Worker] = {}  # the oldest first, including the paused ones
         self._paused: set[Step] = set()
+        self._last_look = time.monotonic()  # at the limits
 
-    def add(self, steps: Sequence[Step]) -> None:
+    def add(self, steps: Sequence[Step], task: Task) -> None:
         """Add steps, and start those that can start. List each after the steps it waits for."""
         for step in reversed(steps):
+            step.task = task
             step.added = time.monotonic()
             for earlier in step.after:
                 earlier.chain = max(earlier.chain, step.weight + step.chain)
@@ -70,43 +84,93 @@ class Scheduler:
         self._queue(steps)
         self._start_steps()
 
+    def steps_of(self, task: Task) -> list[Step]:
+        """Return a task's steps, whether or not they have finished."""
+        return [step for step in self.steps if step.task is task]
+
     def cancel(self, steps: Iterable[Step]) -> None:
         """Kill or drop those of these steps that haven't finished."""
         unfinished = {step for step in steps if step.result is None}
-        for step in unfinished.intersection(self._running):
-            self._release(step).end()
+        workers = [self._release(step) for step in unfinished.intersection(self._running)]
+        for worker in workers:
+            worker.end()
         self.steps = [step for step in self.steps if step not in unfinished]
         self._waiting = [step for step in self._waiting if step not in unfinished]
+        wait_until_dead(workers)
 
-    def run(self, tick: Callable[[], None]) -> Iterator[Step]:
-        """Yield each step as it finishes, and call `tick` several times a second.
+    def remove(self, task: Task) -> None:
+        """Cancel a task's steps, and forget those that have finished."""
+        self.cancel(self.steps_of(task))
+        self.steps = [step for step in self.steps if step.task is not task]
+
+    def next_finished(self) -> Step | None:
+        """Return a step that has just finished, or None if none does within a tick.
 
         After a step has failed, the caller must cancel the steps that wait for it.
         """
-        next_tick = 0.0
-        while self._start_steps():
-            step = self._wait_for_a_step()
-            if step and self._collect(step):
-                self._start_steps()  # first, so that no core waits for the caller
-                yield step
-            if time.monotonic() >= next_tick:
-                next_tick = time.monotonic() + _TICK
-                self._pause_if_memory_is_low()
-                tick()
+        self._start_steps()
+        step = self._wait_for_a_step()
+        if step is None or not self._collect(step):
+            return None
+        self._start_steps()  # first, so that no core waits for the caller
+        return step
+
+    def enforce_limits(self) -> None:
+        """Act on each task's time and memory, and on the machine's. Call this at every tick."""
+        self._count_time()
+        limited = [worker for step, worker in self._running.items() if step.task.memory_limit]
+        used = memory_in_use(limited)
+        for task in self.tasks:
+            running = [step for step in self._running if step.task is task]
+            if task.timeout is not None and task.seconds > task.timeout:
+                task.error = task.timeout_error([step.label for step in running])
+            elif task.memory_limit and running:
+                self._limit_memory(task, {step: used[self._running[step]] for step in running})
+        self._pause_if_memory_is_low()
+
+    def _count_time(self) -> None:
+        """Add the time since the last look to each task that didn't only wait for other tasks."""
+        before, self._last_look = self._last_look, time.monotonic()
+        busy = {step.task for step in self._running if step not in self._paused}
+        for task in self.tasks:
+            if task in busy or not busy:
+                task.seconds += self._last_look - max(before, task.started)
+
+    def _limit_memory(self, task: Task, used: dict[Step, int]) -> None:
+        """End a task if one step passes its limit. If several do together, let them take turns.
+
+        So the number of cores doesn't decide whether a task fits.
+        """
+        assert task.memory_limit is not None
+        if sum(used.values()) <= task.memory_limit:
+            return
+        largest = max(used, key=used.__getitem__)
+        if used[largest] > task.memory_limit and largest.cpus == 1:
+            task.error = task.memory_error(largest.label)
+            return
+        task.is_serial = True
+        for step in used:
+            if step is not largest or step.cpus > 1:
+                self._restart(step)
+
+    def _restart(self, step: Step) -> None:
+        """Kill a running step, and queue it again."""
+        self._release(step).end()
+        self._queue([step])
 
     def _wait_for_a_step(self) -> Step | None:
         """Return a step whose worker has ended or is sending its result, or None after a tick."""
         with selectors.PollSelector() as selector:
             for step, worker in self._running.items():
                 selector.register(worker.channel, selectors.EVENT_READ, step)
-            finished: list[Step] = [key.data for key, _ in selector.select(_TICK)]
+            finished: list[Step] = [key.data for key, _ in selector.select(TICK)]
         return finished[0] if finished else None
 
     def _queue(self, steps: Iterable[Step]) -> None:
         for step in steps:
             step.started = 0.0
             self._waiting.append(step)
-        self._waiting.sort(key=lambda step: -(step.weight + step.chain))
+        self._waiting.sort(key=lambda step: (step.task.rank, -(step.weight + step.chain)))
 
     def _release(self, step: Step) -> Worker:
         """Stop counting a step as running, and return its worker."""
@@ -135,24 +199,37 @@ class Scheduler:
         unpaused = (step for step in self._running if step not in self._paused)
         return [step for step in unpaused if not self._is_remote(step)]
 
-    def _start_steps(self) -> bool:
-        """Resume and start as many steps as fit, and return whether any step is running."""
+    def _start_steps(self) -> None:
+        """Resume and start as many steps as fit."""
         for step, worker in self._running.items():
             if step in self._paused and len(self._local_steps()) < self.jobs:
                 self._paused.remove(step)
                 worker.signal(signal.SIGCONT)
         ready = [step for step in self._waiting if _is_ready(step)]
         for position, step in enumerate(ready):
+            if not self._may_start(step.task):
+                continue
             threads = self._threads_for(step, len(ready) - position)
             if threads:
-                self._start(step, threads)
-            elif not self.remote_jobs and len(self._running) >= self.jobs:
+                self._start(step, 1 if step.task.is_serial else threads)
+                continue
+            is_full = not self.remote_jobs and len(self._running) >= self.jobs
+            # If later steps started, one that must run alone would wait for as long as more come.
+            if is_full or step.runs_alone:
                 break
-        return bool(self._running)
+
+    def _may_start(self, task: Task) -> bool:
+        if task.error is not None:
+            return False
+        return not (task.is_serial and any(step.task is task for step in self._running))
 
     def _start(self, step: Step, threads: int) -> None:
+        try:
+            self._running[step] = self._workers.start(step, threads)
+        except MachineError as error:
+            step.task.error = error
+            return
         self._waiting.remove(step)
-        self._running[step] = self._workers.start(step, threads)
         if self._budget.jobs and self._budget.threads:
             # Someone who sets both numbers means that many jobs, of that many threads each.
             step.cpus = 1
@@ -203,9 +280,7 @@ class Scheduler:
             noun = "job" if self.jobs == 1 else "jobs"
             self._reporter.warn(f"memory is running out; going on with {self.jobs} {noun}")
         else:
-            newest = max(self._paused, key=lambda step: step.started)
-            self._release(newest).end()
-            self._queue([newest])
+            self._restart(max(self._paused, key=lambda step: step.started))
 
 
 def _is_ready(step: Step) -> bool:

@@ -10,6 +10,8 @@ import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from .task import Task
+
 # The bytes that one compiler pass can take: over all of torch's headers, and over tree-shaken ones.
 WHOLE_PASS_MEMORY = 3 * 1024**3
 SHORT_PASS_MEMORY = 3 * 1024**3 // 2
@@ -37,6 +39,7 @@ class StepResult:
     launcher_failed: bool = False  # the launcher failed, and not the compiler
     may_be_strategys_fault: bool = False  # a plain compile might succeed
     would_repeat: bool = False  # its cause is the source, and not a full disk, say
+    is_machines_fault: bool = False  # a command couldn't start, or a file couldn't be used
     has_torch_headers: bool = False  # the source was seen to include them
 
     @property
@@ -61,6 +64,7 @@ class Step:
     is_remote: bool = False  # it mostly waits for a cluster, if there is one
 
     # The scheduler keeps the rest up to date. Times are by time.monotonic().
+    task: Task = field(init=False)
     chain: float = 0.0  # the weight of the longest chain of steps that waits for it
     runs_alone: bool = False  # it was killed once, so nothing else may run beside it
     cpus: int = 1
@@ -123,6 +127,7 @@ class CommandRunner:
                 stderr=subprocess.PIPE if capture else subprocess.STDOUT,
             )
         except OSError as error:
+            self.result.is_machines_fault = True
             raise self.failure(f"{argv[0]}: {error.strerror}") from None
         interval, check = check_every or (None, lambda: None)
         while True:

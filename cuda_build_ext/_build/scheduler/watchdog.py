@@ -1,9 +1,9 @@
 """The process that forks a build's workers, and ends them all when the build ends.
 
 A process can't clean up after SIGKILL, so this one does it for the build. It runs as a script,
-`watchdog.py BUILD_PID DIRECTORY…`, with a socket as its standard input. Each message on that socket
-names the module of a step's action, and carries the socket on which the step's worker is to talk.
-If the build goes away without sending `FINISHED`, the directories are removed too.
+`watchdog.py BUILD_PID`, with a socket as its standard input. A message on that socket names the
+module of a step's action, and carries the socket on which the step's worker is to talk. Or it names
+a temporary directory, which is removed if the build goes away without sending `FINISHED`.
 """
 
 from __future__ import annotations
@@ -23,9 +23,10 @@ from typing import Any
 
 FINISHED = b"."
 _POLL = 0.1  # seconds
+_MAX_MESSAGE = 4096  # bytes, as in the longest path
 
 
-def main(build_pid: str, *directories: str) -> None:
+def main(build_pid: str) -> None:
     """Fork a worker for each message until the build ends, and then kill those that are left."""
     gc.disable()  # a step is short, and makes many small objects that all stay alive
     sys.path.append(__file__.rsplit(os.sep, 4)[0])  # the directory that holds this package
@@ -34,13 +35,16 @@ def main(build_pid: str, *directories: str) -> None:
     control = socket.socket(fileno=0)
     control.settimeout(_POLL)
     workers: set[int] = set()
+    directories: list[bytes] = []
     message = None
     try:
         # A child that the build forked may hold the socket open, so watch the parent too.
         while os.getppid() == int(build_pid) and message not in (b"", FINISHED):
             workers = {pid for pid in workers if os.waitpid(pid, os.WNOHANG)[0] == 0}
             with contextlib.suppress(TimeoutError):
-                message, descriptors, _, _ = socket.recv_fds(control, 1024, 1)
+                message, descriptors, _, _ = socket.recv_fds(control, _MAX_MESSAGE, 1)
+                if os.path.isabs(message):
+                    directories = [*filter(os.path.isdir, directories), message]
                 for descriptor in descriptors:
                     importlib.import_module(message.decode())  # once, and not in every worker
                     workers.add(_fork_worker(descriptor, control))
@@ -86,6 +90,7 @@ def _run_step(action: Any, runner: Any) -> bytes:
         runner.wait_for_background()
     except OSError as error:
         runner.failure(str(error))
+        runner.result.is_machines_fault = True
     except Exception:
         if not runner.result.status:  # a fault in our own code, where no command has failed
             runner.failure(traceback.format_exc())
