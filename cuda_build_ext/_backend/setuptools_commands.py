@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from setuptools import Extension
+from setuptools.discovery import FlatLayoutPackageFinder
 
 from .. import _patches
 from .._binary import import_check
@@ -30,7 +31,6 @@ from .._toolchain.flags import Option, parse_gcc_args, to_arguments
 from .._toolchain.toolkits import Toolkit
 from .._toolchain.torch_install import Framework
 from . import metadata
-from .generate import hiding_generated_directories
 from .project import Project, Purpose
 from .source_hash import SOURCES_FILE, with_files_read
 from .wheel_files import replace_header_lines
@@ -52,7 +52,7 @@ def install(project: Project) -> None:
     tag = metadata.abi3_tag(project.extensions, project.context.framework)
     if tag:
         set_default("bdist_wheel", "py_limited_api", tag)
-    with hiding_generated_directories():
+    with _hiding_generated_directories():
         distribution.set_defaults()  # which discovers the packages
     _exclude_in_place_files(project)
     if project.extensions:
@@ -69,6 +69,14 @@ def finish(project: Project) -> None:
         outputs = Outputs.in_source_tree(project.distribution, project.context.reporter)
         outputs.remove_outdated({})
         outputs.save()
+
+
+def _hiding_generated_directories() -> contextlib.AbstractContextManager[object]:
+    """Stop package discovery from taking a newly generated top directory for a package."""
+    known = FlatLayoutPackageFinder.DEFAULT_EXCLUDE
+    tops = (path for path in Path().iterdir() if path.is_dir() and path.name.isidentifier())
+    new = [top.name for top in tops if top.name not in known and not any(top.rglob("*.py"))]
+    return _patches.hidden_from_discovery(new)
 
 
 def _copy_file_list_of_sdist(egg_base: str) -> None:
@@ -173,6 +181,10 @@ class _BuildExt(BuildExtension if TYPE_CHECKING else object):  # type: ignore[mi
         if record and self.context.settings.import_check and not self._is_editable:
             for extension in filter(metadata.uses_torch, self.extensions):
                 self._write_import_checks(extension, record)
+            # With a check before it, a merged wheel can have each build's copy of such a module.
+            for module in self.python_modules():
+                path = self.python_locations(module).built
+                import_check.write(path, module, self.distribution.get_name(), record)
 
     def _write_import_checks(self, extension: Extension, record: BuildRecord) -> None:
         name, copies = self.get_ext_fullname(extension.name), self.copies_of(extension)

@@ -122,7 +122,10 @@ class EditableInstall(LibraryFiles):
         """Copy the libraries in place, after saving those that other environments still use."""
         if self._setup_run:
             own = _record_name(self.context)
-            replaced = {os.path.normpath(self._locations(ext)[1]) for ext in self.extensions}
+            modules = [self.get_ext_fullname(ext.name) for ext in self.all_extensions]
+            paths = list(map(self._locations, self.all_extensions))
+            paths += map(self.python_locations, [*modules, *self.python_modules()])
+            replaced = {os.path.normpath(each.in_place) for each in paths}
             for record in source_check.read_records(os.curdir):
                 for entry in record["modules"].values():
                     if record["name"] != own and entry.get("library") in replaced:
@@ -164,6 +167,8 @@ class EditableInstall(LibraryFiles):
             run.modules[module] = self._module_entry(extension)
             run.configuration += map(str, (*all_flags(extension), *vars(extension).values()))
             self._write_import_check(extension, run.modules[module])
+        for module in self.python_modules():
+            run.modules[module] = self._watch_python_module(module)
         self._write_package_check(run)
         libraries = [entry["library"] for entry in run.modules.values() if "library" in entry]
         outputs = [*libraries, *(str(import_check.path_for(path).parent) for path in libraries)]
@@ -204,6 +209,23 @@ class EditableInstall(LibraryFiles):
             torch = self._built_for(extension, library)
             by_path = not import_check.can_watch(library, module, self.python_files())
         return {"library": library, "state": [known, contents], "torch": torch, "by_path": by_path}
+
+    def _watch_python_module(self, module: str) -> dict[str, Any]:
+        """Give a module that the build wrote an import check, and return its record's entry."""
+        path = os.path.normpath(self.python_locations(module).in_place)
+        settings = self.context.settings
+        if settings.import_check:
+            name, rebuilds = self.distribution.get_name(), settings.rebuild_on_import
+            import_check.write_editable(path, name, uses_torch=False, rebuilds=rebuilds)
+        else:
+            import_check.remove(path)
+        state = [source_check.signature(path), source_check.digest(path)]
+        return {
+            "library": path,
+            "state": state,
+            "torch": None,
+            "by_path": not settings.import_check,
+        }
 
     def _built_for(self, extension: Extension, library: str) -> dict[str, object] | None:
         """Return what the import check compares with torch, or None if torch isn't needed."""

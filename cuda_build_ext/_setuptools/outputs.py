@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from setuptools import Extension
-from setuptools.command.build_ext import build_ext
 from setuptools.discovery import find_package_path
 
 from .._binary import import_check
@@ -23,6 +22,7 @@ from .._files import file_digest, publish, write_atomically
 from .._log import Reporter, reporter_for
 from .._resources.source_check import DIRECTORY
 from .._stderr_forwarding import stream_of_run
+from .python_modules import PythonModules
 
 _LIST_FILE = "cuda-build-ext-outputs.json"
 # A script may call setup() once for each extension, and no call may undo the ones before it.
@@ -146,7 +146,7 @@ def _split_suffix(path: str) -> tuple[str, str]:
 def _is_for_another_python(path: str, successor: str) -> bool:
     """Return whether `path` is another Python's build of the same module, in the same place."""
     stem, suffix = _split_suffix(path)
-    return stem == _split_suffix(successor)[0] and suffix not in EXTENSION_SUFFIXES
+    return stem == _split_suffix(successor)[0] and suffix not in (*EXTENSION_SUFFIXES, ".py")
 
 
 def _imported_in_place_of(path: str) -> list[str]:
@@ -158,10 +158,8 @@ def _imported_in_place_of(path: str) -> list[str]:
     return [stem + other for other in earlier if os.path.exists(stem + other)]
 
 
-class LibraryFiles(build_ext):
+class LibraryFiles(PythonModules):
     """The part of `BuildExtension` that puts libraries in place, and removes the outdated ones."""
-
-    built: Collection[str]  # the names of the extensions that this run has linked
 
     def run(self) -> None:
         """Build, and then remove the libraries of earlier builds that are no longer wanted."""
@@ -172,6 +170,11 @@ class LibraryFiles(build_ext):
         in_tree = Outputs.in_source_tree(self.distribution, reporter)
         try:
             super().run()
+            self.drop_left_out()
+            self.write_python_modules(in_place=False)
+            for module in self.python_modules():
+                if not self.editable_mode:
+                    in_build.add(self.python_locations(module).built, module)
             self._remove_outdated(in_build, in_tree)
         finally:
             # A later build may ship what this one wrote, even if this one fails.
@@ -191,6 +194,8 @@ class LibraryFiles(build_ext):
 
     def copy_extensions_to_source(self) -> None:
         """Copy the libraries in place, after removing earlier builds' import checks."""
+        self.drop_left_out()
+        self.write_python_modules(in_place=True)
         for extension in self.extensions:
             built, in_place = self._locations(extension)
             self._remove_import_check(in_place)
@@ -198,23 +203,11 @@ class LibraryFiles(build_ext):
                 Path(in_place).unlink(missing_ok=True)
         super().copy_extensions_to_source()
 
-    def _remove_import_check(self, library: str) -> None:
-        import_check.remove(library)
-
     def copies_of(self, extension: Extension) -> list[str]:
         """List the paths at which a finished build has put this extension."""
         built, in_place = self._locations(extension)
         paths = [built, in_place] if self.inplace else [built]
         return [path for path in paths if os.path.exists(path)]
-
-    def _locations(self, extension: Extension) -> tuple[str, str]:
-        """Return the extension's path in the build directory, and its path in the source tree."""
-        name = self.get_ext_fullname(extension.name)
-        filename = self.get_ext_filename(name)  # type: ignore[no-untyped-call]
-        build_py: Any = self.get_finalized_command("build_py")
-        package = build_py.get_package_dir(name.rpartition(".")[0])
-        in_place = os.path.join(package, os.path.basename(filename))
-        return os.path.join(self.build_lib, filename), in_place
 
     def _remove_outdated(self, in_build: Outputs, in_tree: Outputs) -> None:
         built: dict[str, str] = {}
@@ -223,6 +216,8 @@ class LibraryFiles(build_ext):
         for extension in (*(self.distribution.ext_modules or ()), *self.extensions):
             module = self.get_ext_fullname(extension.name)
             built[module], in_place[module] = self._locations(extension)
+        for module in self.python_modules():
+            built[module], in_place[module] = self.python_locations(module)
         # A pattern such as `*.so` in the package data copies in-place libraries too.
         for path, output in in_tree.intact().items():
             copy = os.path.join(self.build_lib, *output.module.split(".")[:-1], Path(path).name)
@@ -231,8 +226,8 @@ class LibraryFiles(build_ext):
                     os.unlink(copy)
         in_build.remove_outdated(built, under=self.build_lib)
         if self.inplace:
-            for extension in self.extensions:
-                module = self.get_ext_fullname(extension.name)
+            names = [self.get_ext_fullname(extension.name) for extension in self.extensions]
+            for module in (*names, *self.python_modules()):
                 in_tree.add(in_place[module], module)
             in_tree.remove_outdated(in_place)
             in_tree.save()
