@@ -50,11 +50,10 @@ def next_attempt(attempt: Attempt, failure: StepResult, *, may_repair: bool) -> 
         return replace(attempt, uses_launcher=False)
     if failure.was_killed:
         return None
-    if may_repair:
-        # Later errors may only follow from the first, so they alone start no repair.
-        for_first_error, for_any_error = repairs_for(failure.output, at_link=False)
-        if attempt.new_repairs(for_first_error):
-            return attempt.with_repairs(attempt.new_repairs(for_any_error))
+    # Later errors may only follow from the first, so they alone start no repair.
+    for_first_error, for_any_error = repairs_for(failure.output, at_link=False)
+    if attempt.new_repairs(_allowed(for_first_error, may_repair)):
+        return attempt.with_repairs(attempt.new_repairs(_allowed(for_any_error, may_repair)))
     if failure.may_be_strategys_fault and not attempt.is_plain:
         return replace(attempt, is_plain=True)
     # torch's headers need the raised standard, so a typo beside them isn't worth a second compile.
@@ -62,6 +61,10 @@ def next_attempt(attempt: Attempt, failure: StepResult, *, may_repair: bool) -> 
         if not failure.has_torch_headers:
             return replace(attempt, is_plain=True, at_own_standard=True)
     return None
+
+
+def _allowed(repairs: Sequence[Repair], may_repair: bool) -> list[Repair]:
+    return [repair for repair in repairs if may_repair or repair.is_for_toolkit]
 
 
 def to_names(attempt: Attempt) -> list[str]:
@@ -75,7 +78,7 @@ def to_names(attempt: Attempt) -> list[str]:
 def from_names(first: Attempt, names: Sequence[str], *, may_repair: bool) -> Attempt:
     """Return the attempt that `to_names` described, or `first` if it may not be made."""
     repairs = repairs_named(names)
-    if repairs and not may_repair:
+    if repairs != _allowed(repairs, may_repair):
         return first
     attempt = first.with_repairs(first.new_repairs(repairs))
     if _OWN_STANDARD in names and first.planned.at_own_standard:

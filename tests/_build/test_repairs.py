@@ -53,6 +53,8 @@ def value_of_jit_load(project, call_text, **variables):
         pytest.param("checks.cpp", "AT_CHECK CHECK_EQ AT_INDEX_ERROR", marks=slow),
         pytest.param("dispatch.cpp", "dispatch-type", marks=slow),
         pytest.param("thc.cu", "thc-headers thc-ceil-div", marks=slow),
+        pytest.param("blas.cpp", "thc-headers th-blas", marks=slow),
+        pytest.param("own_nvtx.cu", "nvtx-of-cccl", marks=slow),
     ],
 )
 def test_a_repair_keeps_the_meaning_and_is_remembered(sources, expected, project):
@@ -167,6 +169,11 @@ ASSERTS_AFTER = {
     '#include "config.h"\n#undef NDEBUG\n#include <on_the_path.h>\n#include <new>': 1,
     'extern "C" {\n#include <cfloat>\n}\n#define NDEBUG\n#include <new>': 0,
     "#define NAME <climits>\n#include NAME\n#define NDEBUG\n#include <new>": 0,
+    '#define NAME "config.h"\n#include NAME\n#include <new>': 0,
+    "#include IN_THE_FLAGS  // a.h\n#include <new>": 0,
+    '#if 1\n#define NAME "config.h"\n#else\n#define NAME <new>\n#endif\n#include NAME\n#include <new>': 0,
+    '#if 1\n#define NAME "own.h"\n#else\n#define NAME "config.h"\n#endif\n#include NAME\n#include <new>': 1,
+    '#undef IN_THE_FLAGS\n#define IN_THE_FLAGS "own.h"\n#include IN_THE_FLAGS\n#include <new>': 1,
     "#include <new>\n#define NDEBUG": 1,
     "#ifdef SEEN\n#error read twice\n#endif\n#define SEEN\n#include <new>": 1,
 }
@@ -176,7 +183,9 @@ def test_an_added_header_sees_the_macros_before_it(project):
     project.write("config.h", "#ifndef G\n#define G\nusing Own = int;\n#define NDEBUG\n#endif\n")
     project.write("include/on_the_path.h", '#pragma once\n#include "../config.h"\n')
     project.write("system/on_the_system_path.h", '#include "../config.h"\n')
-    flags = {"include_dirs": ["include"], "extra_compile_args": ["-UNDEBUG", "-isystem", "system"]}
+    project.write("own.h", "using Own = int;\n")
+    arguments = ["-UNDEBUG", "-isystem", "system", '-DIN_THE_FLAGS="config.h"']
+    flags = {"include_dirs": ["include"], "extra_compile_args": arguments}
     tops = {f"case{number}": top for number, top in enumerate(ASSERTS_AFTER)}
     for name, top in tops.items():
         uses_config = "Own own;" if ".h" in top else ""

@@ -25,13 +25,20 @@ def repaired_compile(
     ordered = [repair for repair in REPAIRS.values() if repair in repairs]
     directories = [_INCLUDE / repair.directory for repair in ordered if repair.directory]
     forced: list[str] = []
+
+    def force_generated(text: str) -> None:
+        generated = store_header(text)
+        directories.append(generated.parent)
+        forced.append(generated.name)
+
+    for repair in ordered:
+        if repair.generate:
+            force_generated(repair.generate(command))
     for repair, _, text in place(command, [repair for repair in ordered if repair.includes]):
         if any(header.startswith("repairs/") for header in repair.includes):
             directories.append(_INCLUDE / "forced")
         if text:
-            generated = store_header(text)
-            directories.append(generated.parent)
-            forced.append(generated.name)
+            force_generated(text)
         else:
             forced += repair.includes
     search_flags = []
@@ -42,7 +49,7 @@ def repaired_compile(
 
 def changes_compile(command: CompileCommand, repair: Repair) -> bool:
     """Return whether a repair would change this command."""
-    if repair.includes or repair.directory:
+    if repair.includes or repair.directory or repair.generate:
         return True
     return _with_flags(command, [repair], (), ()) != command
 

@@ -127,6 +127,12 @@ class _Reader:
         self._command = command
         self._seen: set[str] = set()  # the files that have been read on the way to this branch
         self._reads: Counter[str] = Counter()
+        # For each macro that may name a header: its value in the flags, and then each later one.
+        self._header_macros: dict[str, list[str]] = {}
+        for option in command.options:
+            name, _, value = option.value.replace('\\"', '"').partition("=")
+            if option.name == "-D" and _HEADER_NAME.fullmatch(value):
+                self._header_macros[name] = [value]
         self._directories = []  # the project's own, in the order of the compiler's search
         for flag in ("-iquote", "-I", "-isystem", "-idirafter"):
             for option in command.options:
@@ -159,7 +165,7 @@ class _Reader:
     def _expanded(self, lines: Iterable[_Line], beside: str) -> Iterator[_Line]:
         """Yield these lines of a file in the directory `beside`, with its own headers inlined."""
         seen_before_each_if: list[set[str]] = []
-        for line in lines:
+        for line in self._with_macro_includes_spelled_out(lines):
             # The compiler may skip a branch, so what it includes doesn't count as read after it.
             if line.directive.startswith("if"):
                 # A guard's branch is always taken, so it shares the set, and undoes nothing.
@@ -173,6 +179,29 @@ class _Reader:
                 yield line
             else:
                 yield from self._lines_of(header)
+
+    def _with_macro_includes_spelled_out(self, lines: Iterable[_Line]) -> Iterator[_Line]:
+        """Replace `#include MACRO` by a branch for each header that the macro may name.
+
+        Each definition is followed by a mark with its number, so the compiler takes the right one.
+        """
+        for line in lines:
+            mark = f"CUDA_BUILD_EXT_DEFINITION_OF_{line.macro}"
+            if line.directive == "include" and line.rest in self._header_macros:
+                for number, value in enumerate(list(self._header_macros[line.rest])):
+                    if value:
+                        yield _Line("if", f"{mark} + 0 == {number}")
+                        yield _Line("include", value)
+                        yield _Line("endif", "")
+                continue
+            yield line
+            if line.directive == "define":
+                value = line.rest.removeprefix(line.macro).strip()
+                if _HEADER_NAME.fullmatch(value) or line.macro in self._header_macros:
+                    values = self._header_macros.setdefault(line.macro, [""])
+                    values.append(value)
+                    yield _Line("undef", mark)
+                    yield _Line("define", f"{mark} {len(values) - 1}")
 
     def _own_header(self, spelled: str, beside: str) -> str | None:
         """Find the header that an `#include` names, if it is one of the project's."""

@@ -7,10 +7,12 @@ name are in `include/`. An error that can't be repaired so belongs in `_binary/h
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from ..._plan.commands import CompileCommand
 from ..diagnostics import all_errors
+from . import driver_typedefs
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,13 @@ class Repair:
     message: str = ""
     includes: tuple[str, ...] = ()  # headers to add; see placement.py
     directory: str = ""  # under `include/`; its headers are used where the real ones are missing
+    generate: Callable[[CompileCommand], str] | None = None  # makes a header that is read first
     defines: tuple[str, ...] = ()
     cxx_flags: tuple[str, ...] = ()
     cuda_13_flags: tuple[str, ...] = ()  # for nvcc, from the version that changed their defaults
     drops: str = ""  # a pattern for the arguments to take out of each command
     at_link: bool = False  # the link reports it, so it applies to all of an extension
+    is_for_toolkit: bool = False  # the source isn't at fault, so it applies with repairs off too
 
 
 def _not_found(header: str) -> str:
@@ -55,11 +59,23 @@ def _includes(owner: str, prefix: str, headers: dict[str, str]) -> Iterator[Repa
         )
 
 
+def _now_in_std(name: str, header: str) -> Repair:
+    """Make a repair for something that `c10::guts` had until C++17 brought it."""
+    return Repair(
+        f"guts-{name}",
+        f"the source uses c10::guts::{name}, an API that torch removed",
+        f"write std::{name} in its place",
+        f"(?:c10::)?guts::{name}",
+        generate=lambda _: f"#include <{header}>\nnamespace c10::guts {{ using std::{name}; }}\n",
+    )
+
+
 _THC_NAMES = (
     r"THCState\w*|THCudaCheck(?:Warn)?|THCublasCheck|THCuda(?:Malloc|Free)"
     r"|THCudaBlas_[SD](?:gemm(?:(?:Strided)?Batched)?|gemv|ger)|TH(?:Assert|ArgCheck|Error)"
 )
 _HALF = r"\b__(?:half2?|nv_bfloat162?)\b"
+_NEW_IN_GLIBC = r"\b(?:cospi|sinpi|rsqrt)f?\b"
 _COMPARISONS = ("EQ", "NE", "LE", "LT", "GE", "GT")
 _CHECK_MACROS = (
     *(f"CHECK_{comparison}" for comparison in _COMPARISONS),
@@ -116,7 +132,7 @@ _TORCH = (
         "the source includes THC, an API that torch removed in 1.11",
         "include ATen/cuda/CUDAContext.h in its place",
         message=_not_found(
-            r"THC/THC(?:General|Blas)?\.h|THC/THC(?:Atomics|DeviceUtils)\.cuh|TH/TH\.h"
+            r"THC/THC(?:General|Blas)?\.h|THC/THC(?:Atomics|DeviceUtils)\.cuh|TH/TH(?:Blas)?\.h"
         ),
         directory="thc",
     ),
@@ -136,10 +152,46 @@ _TORCH = (
         includes=("repairs/thc_ceil_div.h",),
     ),
     Repair(
+        "th-blas",
+        "the source calls TH's BLAS, an API that torch removed",
+        "write the tensors' addmm_, addmv_, addr_, add_ or copy_",
+        "TH(?:Float|Double)Blas_(?:gemm|gemv|ger|axpy|copy)",
+        includes=("repairs/th_blas.h",),
+    ),
+    Repair(
+        "torch-linalg",
+        "the source uses torch::linalg, an API that torch removed in 2.6",
+        "write torch::linalg_NAME for torch::linalg::NAME",
+        r"torch::linalg(?:::\w+)?",
+        message=_not_found(r"torch/linalg\.h"),
+        includes=("torch/linalg.h",),
+        directory="linalg",
+    ),
+    Repair(
+        "guts-to_string",
+        "the source uses c10::guts::to_string, an API that torch removed",
+        "write std::to_string for a number, and c10::str for anything else",
+        "(?:c10::)?guts::to_string",
+        includes=("repairs/guts_to_string.h",),
+    ),
+    *(
+        _now_in_std(name, "type_traits")
+        for name in ("bool_constant", "conjunction", "disjunction", "negation", "void_t")
+    ),
+    _now_in_std("apply", "tuple"),
+    _now_in_std("invoke", "functional"),
+    Repair(
         "moved-headers",
         "the source includes a header that torch has moved",
         "include ATen/cuda/CUDAGeneratorImpl.h, c10/cuda/CUDAGuard.h or c10/cuda/CUDAStream.h",
         message=_not_found(r"ATen/(?:CUDAGeneratorImpl|cuda/CUDA(?:Guard|Stream))\.h"),
+        directory="moved",
+    ),
+    Repair(
+        "removed-headers",
+        "the source includes a header that torch removed",
+        "delete the #include of ATen/NamedTensorUtils.h or ATen/cudnn/Exceptions.h",
+        message=_not_found(r"ATen/(?:NamedTensorUtils|cudnn/Exceptions)\.h"),
         directory="moved",
     ),
     Repair(
@@ -167,6 +219,29 @@ _CUDA = (
     ),
     _renamed("cudaThreadSynchronize", "cudaDeviceSynchronize", "CUDA 13"),
     _renamed("cudaThreadExit", "cudaDeviceReset", "CUDA 13"),
+    Repair(
+        "driver-typedefs",
+        "CUDA 13 removed the driver's PFN_ types that have no version in their names",
+        "write the name that cudaTypedefs.h has, such as PFN_cuTensorMapEncodeTiled_v12000, or "
+        "update the project's copy of CUTLASS",
+        "PFN_cu[A-Za-z0-9]+",
+        generate=driver_typedefs.header_for,
+    ),
+    Repair(
+        "glibc-math",
+        "this toolkit's math headers clash with those of a newer C library",
+        "use CUDA 13.0 or newer with glibc 2.41, and 13.2 or newer with a later glibc",
+        message=rf"exception specif.*{_NEW_IN_GLIBC}|{_NEW_IN_GLIBC}.*exception specif",
+        directory="glibc",
+        is_for_toolkit=True,
+    ),
+    Repair(
+        "nvtx-of-cccl",
+        "Thrust and CUB now include NVTX 3, which clashes with the project's own copy of NVTX",
+        "add -DCCCL_DISABLE_NVTX to the flags",
+        message=r"^(?!.*(?:No such file|file not found)).*(?:nvtx3|NVTX version 3)",
+        defines=("CCCL_DISABLE_NVTX",),
+    ),
     Repair(
         "nvtx-headers",
         "NVTX 2 left the toolkit in CUDA 12.9",
@@ -349,7 +424,10 @@ _UNDECLARED = (
     rf"(?:variable|aggregate) '(?:const )?{_NAME}.* incomplete type",
 )
 # These messages give only part of the name, so it is looked for in the quoted source line.
-_NO_SUCH_SCOPE = re.compile(r"must be a class or namespace name|has not been declared")
+_NO_SUCH_SCOPE = re.compile(
+    r"must be a (?:class or )?namespace name|is not a namespace-name"
+    r"|(?P<scope>\w+)' has not been declared"
+)
 _INLINE_NAMESPACE = re.compile(r"::(?:THRUST|CUB)_\w+_SM_\w+|::__cxx11")
 
 
@@ -393,7 +471,10 @@ def _undeclared_names(error: str) -> Iterator[str]:
         if found:
             scope = found.groupdict().get("scope")
             yield f"{scope}::{found['name']}" if scope else found["name"]
-    if _NO_SUCH_SCOPE.search(message):
+    no_scope = _NO_SUCH_SCOPE.search(message)
+    if no_scope:
         for chain in re.findall(r"\w+(?:::\w+)+", rest.partition("\n")[0]):
             parts = chain.split("::")
+            if no_scope["scope"] and no_scope["scope"] not in parts:
+                continue  # another name on the same line
             yield from ("::".join(parts[:length]) for length in range(2, len(parts) + 1))

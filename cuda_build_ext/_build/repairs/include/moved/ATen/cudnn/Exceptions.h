@@ -1,0 +1,1 @@
+// This header was empty for years before torch removed it.
