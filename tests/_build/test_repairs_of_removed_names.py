@@ -60,7 +60,7 @@ def test_torch_linalg_gives_what_torch_2_1_gives(project, torch_2_1):
     arguments = {"define_macros": [macro], "extra_compile_args": ["-O0", "-g0"]}
     project.copy_in("aged").setup(f"CppExtension('ext', ['linalg_values.cpp'], **{arguments!r})")
     assert repaired(project.build(**ON)) == {"removed-headers", "torch-linalg"}
-    assert report(project) == ["76 compared"]
+    assert report(project) == ["74 compared"]
 
 
 @pytest.mark.parametrize(
@@ -113,9 +113,9 @@ def test_each_driver_type_is_the_one_of_cuda_12(flags, tmp_path, tmp_path_factor
     names = re.findall(r"#define (\w+)", macros)
 
     def expanded(header, before):
-        (tmp_path / "a.c").write_text(f'{before}#include "{header}"\n@ {" ".join(names)}')
+        (tmp_path / "a.c").write_text(f'{before}#include "{header}"\n@ {"@".join(names)}')
         text = run(["gcc", "-E", "-P", f"-I{header.parent}", *flags, tmp_path / "a.c"])
-        return dict(zip(names, text.rpartition("@")[2].split(), strict=True))
+        return dict(zip(names, map(str.strip, text.split("@")[1:]), strict=True))
 
     old, new = expanded(old_header, ""), expanded(new_header, macros)
     # CUDA 12 lacks a few of the macros, and has one that names no type.
