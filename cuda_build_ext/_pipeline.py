@@ -61,7 +61,19 @@ def carry_out(planned: BuildPlan, context: BuildContext, slot: Slot[Any]) -> Bui
 
 
 def _strategy(settings: Settings) -> CompileStrategy:
-    """Return the preferred way to compile. Everything else works without the fast path's code."""
+    """Return the preferred way to compile."""
+    at_once = _strategy_at_once(settings)
+    # These settings are about the kernels' machine code, which a lazy build doesn't have.
+    examines_kernels = settings.verify or settings.resources or settings.ptx or settings.sass
+    if not settings.lazy or examines_kernels:
+        return at_once
+    from ._lazy.strategy import LazyStrategy
+
+    return LazyStrategy(settings, at_once)
+
+
+def _strategy_at_once(settings: Settings) -> CompileStrategy:
+    """Return the way to compile a source in full. It works without the fast path's code too."""
     if not settings.fast:
         return PLAIN
     from ._fastpath.strategy import FastStrategy

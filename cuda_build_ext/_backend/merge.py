@@ -172,6 +172,8 @@ def _parse(path: Path) -> _Wheel:
     record, *others = read_records(members.pop(info + RECORD_FILE).data)
     if others:
         raise BuildError("it is a merged wheel", fix="name the wheels that it was made from")
+    if record.lazy:
+        raise BuildError("it needs a compiler at run time", fix="build it with -C lazy=false")
     if not record.sources:
         raise BuildError("its record has no hash of its sources, to compare with the others'")
     stored = members.pop(info + SOURCES_FILE, None)

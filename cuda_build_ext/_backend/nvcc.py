@@ -64,6 +64,18 @@ def missing_version(context: BuildContext) -> Version | None:
     return needed
 
 
+def version_of_wheels(context: BuildContext) -> Version | None:
+    """Return the version of the compiler wheels, if the build will use them and torch allows it."""
+    missing = missing_version(context)
+    if missing or context.framework is None:
+        return missing
+    found = context.toolkit_chooser.choose()
+    if isinstance(found, Toolkit) and found.release == context.framework.cuda:
+        if Path(os.path.realpath(found.executables[0])).match("nvidia/cu*/bin/*"):
+            return found.release
+    return None
+
+
 def use_cached(context: BuildContext) -> BuildContext:
     """Return a context that finds a cached nvcc, in place of a missing or a temporary one."""
     cache = _cache_directory(context.settings)

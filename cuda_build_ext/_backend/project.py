@@ -15,11 +15,12 @@ from setuptools import Extension
 
 from .._binary.build_record import BuildRecord
 from .._build.context import BuildContext
-from .._errors import BuildError
+from .._errors import BuildError, SettingError
 from .._settings.declared import declared_extensions
 from .._setuptools import declarations
 from .._setuptools.generate import generate_all
-from . import metadata, pyproject
+from .._toolchain.toolkit_choice import compiler_wheels
+from . import metadata, nvcc, pyproject
 from .extensions import make_extension
 from .find_torch import MissingTorch
 from .installer import Installer, requirements_on_torch
@@ -91,6 +92,8 @@ class Project:
         if with_torch:
             self._require_torch()
             self._label_version()
+        if self.context.settings.lazy and self.purpose is not Purpose.SDIST:
+            self._require_compiler()
         if self.purpose.compiles and self.missing_torch:
             if not all(extension.optional for extension in with_torch):
                 raise self.missing_torch.error
@@ -165,6 +168,22 @@ class Project:
         # narrow them.
         requirements = [*others, requirement]
         distribution.install_requires = distribution.metadata.install_requires = requirements
+
+    def _require_compiler(self) -> None:
+        """Add a requirement on NVIDIA's compiler wheels, if a lazy build is made with those."""
+        if self.context.settings.manylinux:
+            raise SettingError(
+                "lazy and manylinux are both set",
+                "a manylinux wheel must run as it is, and a lazy one needs a compiler",
+                fix="build with -C lazy=false, or with -C manylinux=false",
+            )
+        if any(map(metadata.uses_cuda, self.extensions)):
+            version = nvcc.version_of_wheels(self.context)
+            if version:
+                distribution = self.distribution
+                requirements = [*(distribution.install_requires or ()), compiler_wheels(version)]
+                distribution.install_requires = requirements
+                distribution.metadata.install_requires = requirements
 
     def _label_version(self) -> None:
         """Carry out `local-version`, unless the installer would refuse another version."""

@@ -18,7 +18,7 @@ from setuptools.discovery import FlatLayoutPackageFinder
 from .. import _patches
 from .._binary import import_check
 from .._binary.artifact import open_binary
-from .._binary.build_record import RECORD_FILE, BuildRecord, unstable_symbols
+from .._binary.build_record import RECORD_FILE, BuildRecord, has_deferred_kernels, unstable_symbols
 from .._binary.cxx_names import demangled
 from .._binary.fatbin import device_code
 from .._errors import BuildError
@@ -134,6 +134,7 @@ class _Built(NamedTuple):
     archs: tuple[Arch, ...]
     repairs: tuple[str, ...] = ()
     unstable_symbols: tuple[str, ...] = ()  # of torch, outside its stable ABI
+    is_lazy: bool = False
 
 
 class _BuildExt(BuildExtension if TYPE_CHECKING else object):  # type: ignore[misc]
@@ -242,6 +243,7 @@ class _BuildExt(BuildExtension if TYPE_CHECKING else object):  # type: ignore[mi
             targets={name: format_list(binary.archs) for name, binary in built.items()},
             sources=sources.digest if sources else "",
             repairs=tuple(sorted(repairs)),
+            lazy=any(binary.is_lazy for binary in built.values()),
             torch_hip=torch.hip if any(map(metadata.uses_gpu, extensions)) else None,
         )
 
@@ -251,7 +253,8 @@ class _BuildExt(BuildExtension if TYPE_CHECKING else object):  # type: ignore[mi
             unstable = tuple(unstable_symbols(binary)) if metadata.uses_torch(extension) else ()
             plan = self.built[extension.name]
             if plan:
-                return _Built(plan.toolkit, plan.archs, plan.repairs, unstable)
+                is_lazy = has_deferred_kernels(binary)
+                return _Built(plan.toolkit, plan.archs, plan.repairs, unstable, is_lazy)
             if not metadata.uses_cuda(extension) or self.context.torch.is_rocm:
                 return _Built(None, (), unstable_symbols=unstable)
             # torch's builder has compiled it, so only the binary knows the architectures.
@@ -289,6 +292,11 @@ class _BdistWheel:
         (directory / RECORD_FILE).write_text(project.record.to_json(), encoding="utf-8")
         if project.sources:
             (directory / SOURCES_FILE).write_text(project.sources.to_json(), encoding="utf-8")
+        if project.record.lazy:
+            path = directory / "METADATA"
+            first_line, _, rest = path.read_bytes().partition(b"\n")
+            needed = f"Requires-External: nvcc (=={project.record.toolkit}.*)"
+            path.write_bytes(b"\n".join([first_line, needed.encode(), rest]))
         if not project.record.stable_abi:
             # The flags may have promised the stable ABI, and the symbols have broken that promise.
             torch, path = project.context.torch, directory / "METADATA"

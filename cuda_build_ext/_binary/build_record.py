@@ -19,6 +19,9 @@ from .pe import Pe
 RECORD_FILE = "cuda-build-ext.json"
 RECORD_FORMAT = 1
 MERGED_FORMAT = 2  # a list of records in format 1
+# Format 1 and the key `lazy`. Its own number keeps older releases from taking such a wheel.
+LAZY_FORMAT = 3
+LAZY_SECTION = ".cuda_build_ext.lazy"  # of a library with deferred kernels; it holds their source
 _COMMENT_START = "cuda-build-ext 1 "
 
 # The stable ABI is made of C functions, named `aoti_torch_…` and `torch_…`. These are the others:
@@ -45,6 +48,7 @@ class BuildRecord:
     sources: str = ""  # a digest of the project's sources and build options
     repairs: tuple[str, ...] = ()  # stored only if there are any
     torch_hip: str | None = None  # stored only for a build with device code for ROCm
+    lazy: bool = False  # it needs the compiler of `toolkit` at run time; stored only if so
 
     @property
     def variant(self) -> str:
@@ -95,8 +99,8 @@ class BuildRecord:
         return None
 
     def _stored(self) -> dict[str, object]:
-        stored = {"format": RECORD_FORMAT, **asdict(self)}
-        for optional in ("repairs", "torch_hip"):
+        stored = {"format": LAZY_FORMAT if self.lazy else RECORD_FORMAT, **asdict(self)}
+        for optional in ("repairs", "torch_hip", "lazy"):
             if not stored[optional]:
                 del stored[optional]
         return stored
@@ -125,10 +129,11 @@ def read_records(text: str | bytes) -> list[BuildRecord]:
 
 def _parse(stored: dict[str, Any]) -> BuildRecord:
     version = stored["format"]
-    if version != RECORD_FORMAT:
+    if version not in (RECORD_FORMAT, LAZY_FORMAT):
         raise BuildError(f"its build record has format {version!r}, which is unknown here")
     stored["repairs"] = tuple(stored.get("repairs", ()))
     stored.setdefault("torch_hip", None)
+    stored["lazy"] = version == LAZY_FORMAT
     record = BuildRecord(**{key.name: stored[key.name] for key in fields(BuildRecord)})
     strings = [record.torch, record.sources, *record.targets.values(), *record.repairs]
     strings += filter(
@@ -142,6 +147,11 @@ def _parse(stored: dict[str, Any]) -> BuildRecord:
 def is_torch_dll(name: str) -> bool:
     """Return whether this is the file name of one of torch's libraries for Windows."""
     return re.fullmatch(r"(?:c10|torch)(?:_\w+)?\.dll", name, re.IGNORECASE) is not None
+
+
+def has_deferred_kernels(binary: Elf | Pe) -> bool:
+    """Return whether a library was built with `lazy`, and compiles some kernels on first use."""
+    return isinstance(binary, Elf) and binary.section_named(LAZY_SECTION).size > 0
 
 
 def unstable_symbols(binary: Elf | Pe) -> list[str]:

@@ -77,6 +77,13 @@ def _through_symlink(flag: str, link: str) -> str:
 _CHOOSES_MACHINE = re.compile(r"-m|-B|--sysroot|--?target|--gcc-|-fcf-protection")
 
 
+def machine_flags(extension: ExtensionPlan) -> tuple[str, ...]:
+    """Return the link's flags with which a source of our own must be compiled to join it."""
+    # Its other flags may force a header in, or put the temporary directory into the object.
+    options = parse_gcc_args(extension.link.leading_flags)
+    return to_arguments(option for option in options if _CHOOSES_MACHINE.match(option.name))
+
+
 def _record_objects(
     extension: ExtensionPlan, objects: Sequence[str], output: str, runner: CommandRunner
 ) -> list[str]:
@@ -95,10 +102,7 @@ def _record_objects(
     record_object = f"{output}.record.o"
     source.parent.mkdir(exist_ok=True)
     source.write_text(text, encoding="ascii")
-    # The link's other flags may force a header in, or put the temporary directory into the object.
-    options = parse_gcc_args(extension.link.leading_flags)
-    machine_options = [option for option in options if _CHOOSES_MACHINE.match(option.name)]
-    flags = [*to_arguments(machine_options), "-w", "-fPIC"]
+    flags = [*machine_flags(extension), "-w", "-fPIC"]
     flags += [f"-I{sysconfig.get_path(kind)}" for kind in ("include", "platinclude")]
     runner.run([extension.link.linker.path, *flags, "-c", str(source), "-o", record_object])
     return [record_object]

@@ -29,7 +29,8 @@ _MAGIC = b"cbe1"
 _BODY_START = len(_MAGIC) + 32
 _LENGTH_BYTES = 8
 _ABANDONED_AFTER = 3600  # seconds, for a staged file whose writer died
-_ONE_DIRECTORY_EACH = ("kernels", "libraries", "wrappers")  # kinds whose files must keep their own names
+# The kinds whose files must keep their own names.
+_ONE_DIRECTORY_EACH = ("kernels", "libraries", "wrappers")
 
 
 def digest_of(value: object) -> str:

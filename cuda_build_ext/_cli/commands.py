@@ -96,6 +96,13 @@ def build_settings(arguments: argparse.Namespace) -> dict[str, str]:
     return settings
 
 
+def warm(arguments: argparse.Namespace) -> int:
+    """Compile deferred kernels ahead."""
+    from .warm import run as run_warm  # slow to import
+
+    return run_warm(arguments)
+
+
 def merge(arguments: argparse.Namespace) -> int:
     """Write the merged wheel, print its path, and warn if PyPI would refuse it."""
     from .._backend.merge import merge as merge_wheels  # slow to import

@@ -11,7 +11,7 @@ from typing import Any
 
 from .._binary import verdict
 from .._binary.artifact import Artifact, Library, find_artifact
-from .._binary.build_record import BuildRecord
+from .._binary.build_record import BuildRecord, has_deferred_kernels
 from .._binary.fatbin import cuda_of_ptx
 from .._binary.loader import Loader
 from .._build.context import BuildContext, current_context
@@ -74,7 +74,7 @@ def _examine(artifact: Artifact, context: BuildContext) -> tuple[Report, list[Bu
         "subject": artifact.name,
         **built_for,
         "has_record": bool(artifact.records),
-        "libraries": [_describe(path, library) for path, library in artifact.libraries.items()],
+        "libraries": [_describe(path, each, context) for path, each in artifact.libraries.items()],
         "loads": not load_problems,
         "runs": runs,
         "gpus": [f"{gpu.name} ({gpu.arch})" for gpu in context.gpus],
@@ -84,15 +84,20 @@ def _examine(artifact: Artifact, context: BuildContext) -> tuple[Report, list[Bu
     return report, problems
 
 
-def _describe(path: str, library: Library) -> dict[str, object]:
+def _describe(path: str, library: Library, context: BuildContext) -> dict[str, object]:
     """Return one library's entry in the report."""
     archs = sorted({image.arch for images in library.images for image in images})
-    return {
+    entry: dict[str, object] = {
         "path": path,
         "targets": [str(arch) for arch in archs if not arch.ptx],
         "ptx": [str(arch.with_ptx(False)) for arch in archs if arch.ptx],
         "needs": library.needed,
     }
+    if has_deferred_kernels(library.file):
+        from .._lazy.warm import readiness  # slow to import
+
+        entry["deferred"] = readiness(library.file, path, context)
+    return entry
 
 
 def _built_for(record: BuildRecord) -> dict[str, object]:
@@ -154,6 +159,11 @@ def _rows(report: Report) -> Iterator[layout.Row]:
             device_code.append(f"PTX for {' '.join(library['ptx'])}")
         yield "library", os.path.basename(library["path"])
         yield "", "; ".join(device_code) or "no device code"
+        deferred = library.get("deferred")
+        if deferred:
+            ready = ", ".join(f"{count} for {gpu}" for gpu, count in deferred["ready"].items())
+            yield "", f"{deferred['kernels']} deferred kernels; ready: {ready}"
+            yield "", f"the others are compiled on first use, which needs CUDA {deferred['cuda']}"
     for note in report["notes"]:
         yield "note", note
     yield "loads", "yes" if report["loads"] else "no"

@@ -32,6 +32,7 @@ def make_parser() -> argparse.ArgumentParser:
     _add_run(subparsers)
     _add_init(subparsers)
     _add_build(subparsers)
+    _add_warm(subparsers)
     _add_merge(subparsers)
     _add_doctor(subparsers)
     _add_inspect(subparsers)
@@ -179,6 +180,40 @@ def _add_build(subparsers: Subparsers) -> None:
     parser.set_defaults(handler=commands.build)
 
 
+def _add_warm(subparsers: Subparsers) -> None:
+    parser = subparsers.add_parser(
+        "warm",
+        help="compile the kernels of a lazy build ahead of their use",
+        description=(
+            "Compile deferred kernels on all cores, with no GPU, and store them beside their "
+            "library. Those kernels then need no compiler. With no option, it takes the kernels "
+            "that earlier runs have used."
+        ),
+        epilog="example: %(prog)s flash_attn_2_cuda --list kernels.txt",
+    )
+    parser.add_argument(
+        "package", metavar="PACKAGE_OR_LIBRARY", help="an installed package or module, or a path"
+    )
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--all", action="store_true", help="compile every kernel")
+    choice.add_argument("--list", metavar="FILE", help="compile the kernels that --export listed")
+    choice.add_argument(
+        "--export",
+        metavar="FILE",
+        help="compile nothing, and write the list of the kernels that earlier runs have used",
+    )
+    parser.add_argument(
+        "--arch",
+        metavar="LIST",
+        help="compile for these GPUs (default: those of the list; with --all, the visible ones, "
+        "or else all that it was built for)",
+    )
+    parser.add_argument(
+        "-j", "--jobs", type=_job_count, metavar="N", help="run at most N compilers at a time"
+    )
+    parser.set_defaults(handler=commands.warm)
+
+
 def _add_merge(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "merge",
@@ -289,6 +324,12 @@ def _add_arch_option(parser: argparse.ArgumentParser) -> None:
         help="build for these GPU architectures, such as 9.0 or native, even if the project "
         "names others",
     )
+
+
+def _job_count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return int(text)
 
 
 def _add_lazy_option(parser: argparse.ArgumentParser) -> None:

@@ -31,7 +31,7 @@ _DATA_LINES = re.compile(rb'(?:^"\.quad [^"\n]*\\n"\n)+', re.MULTILINE)
 _DATA_LENGTH = re.compile(rb"(?<=fatbinData\[)\d+")
 _DATA_FILE = "device-code.s"
 _WRAPPER_TEMPLATE = "wrapper.template"  # the wrapper with which the host half was compiled
-_ASSEMBLY = "host.s"
+ASSEMBLY = "host.s"
 
 
 def run_front_end(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> None:
@@ -81,7 +81,7 @@ def _try_to_compile(
     compiler = [*nvcc.host_compiler, nvcc.host_source]
     # cudafe++ puts the kernels' bodies inside `#if 0`, so the preprocessed text is a better key.
     unit = runner.run([*compiler, "-E", "-w"], capture=True) if context.step_cache else b""
-    assembly = context.path(_ASSEMBLY)
+    assembly = context.path(ASSEMBLY)
     argv = [*compiler, *cxx.LARGE_HEAP_FLAGS, "-S", "-o", assembly]
     run_cached(context, runner, argv, unit, [assembly], runner.run)
     if strip_bodies:
@@ -96,9 +96,9 @@ def assemble(context: FastContext, runner: CommandRunner, nvcc: NvccSteps) -> No
         raise runner.failure("fatbinary wrapped the device code in an unexpected way")
     Path(context.path(_DATA_FILE)).write_bytes(device_code)
     if context.variant:
-        with open(context.path(_ASSEMBLY), "a", encoding="ascii") as file:
+        with open(context.path(ASSEMBLY), "a", encoding="ascii") as file:
             file.write(context.variant.assembly(context, nvcc))
-    assembly = ["-x", "assembler", context.path(_ASSEMBLY), f"-Wa,-I{context.directory}"]
+    assembly = ["-x", "assembler", context.path(ASSEMBLY), f"-Wa,-I{context.directory}"]
     runner.run([*nvcc.host_compiler, "-w", "-c", *assembly, "-o", context.object])
     safety_checks.require_definitions(context, runner)
     safety_checks.require_device_instances(context, runner, nvcc)

@@ -31,10 +31,19 @@ def available(system_root: Path = Path("/")) -> Resources:
     """Measure the usable CPUs and the free memory, within the limits of our cgroups."""
     import psutil  # not at the top: workers import this module with only the standard library
 
+    return _within_limits(int(psutil.virtual_memory().available), system_root)
+
+
+def available_on_linux() -> Resources:
+    """Measure the same with only the standard library, as a deferred kernel's first use must."""
+    free = re.search(r"^MemAvailable: +(\d+) kB", read_text(Path("/proc/meminfo")), re.MULTILINE)
+    return _within_limits(1024 * int(free[1]) if free else 0, Path("/"))
+
+
+def _within_limits(memory: int, system_root: Path) -> Resources:
     cpus = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cpus = len(os.sched_getaffinity(0))
-    memory = int(psutil.virtual_memory().available)
     for directory in _cgroup_directories(system_root):
         cpus = min(cpus, _cpu_limit(directory) or cpus)
         room = _memory_room(directory)
