@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ._errors import SettingError
+from ._proxies import bypassing_proxies
 
 # Compilers read these variables themselves, so they are part of every cache key. Every other
 # variable that matters becomes part of a command line, which is in the key too.
@@ -82,7 +83,7 @@ class Environment:
 
     def for_compilers(self) -> dict[str, str]:
         """Return the variables with which to run a compiler."""
-        variables = dict(self.variables)
+        variables = bypassing_proxies(self.variables)
         for name in _WITHHELD_FROM_COMPILERS:
             variables.pop(name, None)
         # ccache misses edits that only one of nvcc's passes sees, so it is turned off for them.

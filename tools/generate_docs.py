@@ -17,7 +17,7 @@ from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any
 
-from cuda_build_ext._cli import make_parser
+from cuda_build_ext._cli.parser import make_parser
 from cuda_build_ext._settings import Settings
 from cuda_build_ext._settings.declared import CpuVariant, DeclaredExtension
 from cuda_build_ext._settings.tables import SIZE

@@ -108,6 +108,16 @@ class CacheSession:
         if self._prefixes:
             self._prefixes.release(source)
 
+    def manifests_of_object(self, source: SourceState) -> list[Manifest] | None:
+        """Return the manifests of all that an object depends on, or None if they are unknown."""
+        return self._manifests.get(source)
+
+    def inputs(self, source: SourceState) -> list[str]:
+        """List the files that were read for an object. It is empty if no compiler listed them."""
+        if source.results:
+            return self._inputs(source)
+        return [path for manifest in self._manifests[source][1:] for path in manifest.contents]
+
     def scan_ahead(self, source: SourceState) -> None:
         """Start to make a source's manifests while it still compiles. That takes a second.
 

@@ -56,7 +56,8 @@ def execute(
             )
         build = _Build(plan, context, strategy, cache, slot)
         yield from build.run(scratch)
-    build.summary.log(time.monotonic() - started, reporter)
+    if not plan.only_compiles:
+        build.summary.log(time.monotonic() - started, reporter)
     # The wrong C++ ABI shows only in a linked binary, and changes the whole extension. So this is
     # a further build, where every other retry is an attempt at one source.
     if build.with_new_abi:
@@ -128,7 +129,10 @@ class _Build:
                 self._on_finished(step)
         self._launchers.finish()
         self._require_something_to_verify()  # some sources may have fallen back since
-        self._check_and_publish()
+        if self._plan.only_compiles:
+            self._publish_objects()
+        else:
+            self._check_and_publish()
 
     def _add_extension(self, extension: ExtensionPlan, number: int, scratch: str) -> None:
         state = ExtensionState(extension, os.path.join(scratch, f"binary{number}"))
@@ -193,7 +197,10 @@ class _Build:
         self._scheduler.remote_jobs = self._launchers.remote_jobs
         commands = [source.command for source in sources]
         device_passes = sum(command.architecture_count for command in commands if command.toolkit)
-        has_idle_core = len(sources) + device_passes < self._scheduler.jobs
+        # Where another build system calls us, it has more sources than we can see.
+        has_idle_core = (
+            not self._plan.only_compiles and len(sources) + device_passes < self._scheduler.jobs
+        )
         by_size = sorted(sources, key=size, reverse=True)
         self._schedule({source: self._steps_for(source, has_idle_core) for source in by_size})
 
@@ -260,9 +267,12 @@ class _Build:
 
     # Getting binaries.
 
+    def _can_link(self, state: ExtensionState) -> bool:
+        return state.has_all_objects and not self._plan.only_compiles
+
     def _fetch_or_link(self, state: ExtensionState) -> None:
         """Get an extension's binary, if all of its objects are there."""
-        if state.has_all_objects:
+        if self._can_link(state):
             self._repairs.list_in_plan(state)
             if self._cache.fetch_binary(state):
                 self._reporter.tool_output(diagnostics.distinct([state.output], self._shown))
@@ -344,13 +354,14 @@ class _Build:
         source.has_object = True
         state = self._extensions[source.extension.name]
         # The link runs while the object is stored, unless a repair may start the source over.
-        links_early = state.has_all_objects and not self._remembered_link_repairs(state)
+        links_early = self._can_link(state) and not self._remembered_link_repairs(state)
         if links_early:
             self._link(state)
         self._cache.store_object(source)
         self._cache.remember_attempt(source, attempts.to_names(source.attempt))
-        source.remove_intermediates()
-        if state.has_all_objects and not links_early:
+        if not self._plan.only_compiles:  # its depfiles are still needed
+            source.remove_intermediates()
+        if self._can_link(state) and not links_early:
             self._link(state)
 
     def _on_compile_failure(self, source: SourceState, failure: StepResult) -> None:
@@ -412,6 +423,16 @@ class _Build:
         del self._extensions[state.extension.name]
 
     # Finishing.
+
+    def _publish_objects(self) -> None:
+        """Move each object into place, and say what it was made from."""
+        for name, state in self._extensions.items():
+            (source,) = state.sources
+            publish(source.object, os.path.join(self._plan.root, state.extension.output))
+            self._repairs.report(state)
+            self.summary.add_source(source, self._strategy.name)
+            self.summary.manifests[name] = self._cache.manifests_of_object(source)
+            self.summary.inputs[name] = self._cache.inputs(source)
 
     def _check_and_publish(self) -> None:
         """Check that each binary can be loaded, and only then move them all into place."""

@@ -10,18 +10,31 @@ from .._settings import FLAG_SETTINGS, Settings
 
 # A `reason` for `check_settings`.
 FOR_PLATFORM = "as it does for Windows, macOS, ROCm and SYCL"
-_IGNORED_SETTINGS = (*FLAG_SETTINGS, "resources", "ptx", "sass", "timeline", "compile_commands")
+_FOR_A_WHOLE_BUILD = ("ptx", "sass", "timeline", "compile_commands")
 
 
-def check_settings(settings: Settings, builder: str, reason: str, reporter: Reporter) -> None:
-    """Refuse `verify`, and warn of each setting that another builder can't carry out."""
-    if settings.verify:
+def check_settings(
+    settings: Settings,
+    builder: str,
+    reason: str,
+    reporter: Reporter,
+    *,
+    is_intercepted: bool = False,
+) -> None:
+    """Warn of each setting that another builder can't carry out, and refuse `verify` if it is one.
+
+    `is_intercepted` says that the builder's compiler calls come back to our pipeline.
+    """
+    if settings.verify and not is_intercepted:
         raise NothingToVerifyError(
             f"verify has nothing to compare: {builder} compiles here, {reason}",
             "verify checks our fast path against a plain compile, and this build uses no fast path",
             fix="turn verify off: export CUDA_BUILD_EXT_VERIFY=0",
         )
-    for name in _IGNORED_SETTINGS:
+    ignored = list(_FOR_A_WHOLE_BUILD)
+    if not is_intercepted:
+        ignored += [*FLAG_SETTINGS, "resources"]
+    for name in ignored:
         if getattr(settings, name):
             reporter.warn(f"{builder} ignores the setting {name.replace('_', '-')}")
 

@@ -19,6 +19,7 @@ from .._toolchain.architecture_choice import architectures_by_source
 from .._toolchain.compilers import Compiler
 from .._toolchain.flags import parse_gcc_args
 from .._toolchain.nvidia_libraries import LibraryWheel
+from .._toolchain.view_paths import real_include_dirs, with_real_include_dirs, with_real_run_paths
 from .context import BuildContext
 from .failures import with_submodule_cause
 
@@ -34,6 +35,7 @@ def plan_extension(spec: ExtensionSpec, root: str, context: BuildContext) -> Ext
         if not os.path.isfile(path):
             summary = f"{spec.name}: the source {source} does not exist"
             raise with_submodule_cause(BuildError(summary, f"looked in: {root}"), [path])
+    spec = _without_views(spec)
     choices = _choose_tools(spec, root, context)
     cuda_version = choices.toolkit.release if choices.toolkit else None
     spec = with_settings(spec, context.settings, cuda_version)
@@ -51,6 +53,17 @@ def _as_utf8_bytes(value: Any) -> Any:
     if isinstance(value, str):
         return os.fsdecode(value.encode("utf-8", "surrogateescape"))
     return value
+
+
+def _without_views(spec: ExtensionSpec) -> ExtensionSpec:
+    """Name the real directories where a setup.py has built paths from the `CUDA_HOME` of `run`."""
+    return replace(
+        spec,
+        include_dirs=tuple(real for each in spec.include_dirs for real in real_include_dirs(each)),
+        cxx_flags=with_real_include_dirs(spec.cxx_flags),
+        nvcc_flags=with_real_include_dirs(spec.nvcc_flags),
+        link_flags=with_real_run_paths(spec.link_flags),
+    )
 
 
 def _choose_tools(spec: ExtensionSpec, root: str, context: BuildContext) -> Choices:

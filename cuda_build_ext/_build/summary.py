@@ -52,13 +52,20 @@ class BuildSummary:
     manifests: dict[str, list[Manifest] | None] = field(default_factory=dict)
     outputs: dict[str, list[str]] = field(default_factory=dict)  # of each compile, and the link
     undefined: dict[str, list[str]] = field(default_factory=dict)  # symbols that nothing defines
+    # The files that were read for each object, where the plan only compiles.
+    inputs: dict[str, list[str]] = field(default_factory=dict)
     failed: dict[str, BuildError] = field(default_factory=dict)  # only optional ones
     sources: list[SourceResult] = field(default_factory=list)
     binaries: list[BinaryResult] = field(default_factory=list)
 
+    def add_source(self, source: SourceState, preferred_strategy: str) -> None:
+        """Record how a source got its object."""
+        self.sources.append(_source_result(source, preferred_strategy))
+
     def add_results(self, state: ExtensionState, preferred_strategy: str) -> None:
         """Record how a finished extension got its objects and its binary."""
-        self.sources += (_source_result(source, preferred_strategy) for source in state.sources)
+        for source in state.sources:
+            self.add_source(source, preferred_strategy)
         link = state.link_step.result if state.link_step else None
         events = tuple(link.events) if link else ()
         extension = state.extension

@@ -105,6 +105,8 @@ class BuildPlan:
     force: bool = False  # compile and link even what the cache has
     jobs: int | None = None
     is_partial: bool = False  # as in `BuildRequest`
+    # Another build system links. Each extension has one source, and its output is that object.
+    only_compiles: bool = False
 
 
 def flags_without_threads(command: CompileCommand) -> tuple[str, ...]:

@@ -15,8 +15,10 @@ from pathlib import Path
 from .. import _stderr_forwarding
 from .._build.context import BuildContext
 from .._environment import RUN_VARIABLE
+from .._errors import SettingError
+from .._intercept import proxies
 from .._log import write_message
-from .._toolchain.architectures import ArchList, format_list
+from .._toolchain.architectures import Arch, ArchList, format_list
 from .._toolchain.locations import find_executables, search_path
 from .._toolchain.toolkits import Toolkit
 
@@ -30,7 +32,7 @@ _NOT_FOUND = 127
 
 def exec_command(command: Sequence[str], arch: str | None, context: BuildContext) -> int:
     """Replace this process by the command. If that fails, return the status that a shell would."""
-    variables = hooked_environment(context, arch)
+    variables = hooked_environment(context, arch, command)
     executable = shutil.which(command[0], path=variables.get("PATH"))
     if executable is None and os.path.exists(command[0]):
         write_message(f"error: {command[0]}: not an executable\n")
@@ -56,25 +58,40 @@ def exec_command(command: Sequence[str], arch: str | None, context: BuildContext
 
 
 def hooked_environment(
-    context: BuildContext, arch: str | None, **hook_settings: object
+    context: BuildContext, arch: str | None, arguments: Sequence[str] = (), **hook_settings: object
 ) -> dict[str, str]:
     """Return all the environment variables for a process that is to have the import hook.
 
-    `arch` is the value of `--arch`. `hook_settings` are added to the JSON that the hook reads.
+    `arch` is the value of `--arch`, and `arguments` are those of the command, which may name a
+    project's directory. `hook_settings` are added to the JSON that the hook reads.
     """
     environment = context.environment
     variables = dict(environment.variables)
     python_path = [str(_HOOK_DIRECTORY), variables.get("PYTHONPATH")]
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, python_path))
     variables["CUDA_BUILD_EXT_REPAIR"] = environment.get("CUDA_BUILD_EXT_REPAIR") or "1"
+    forced = environment.get("CUDA_BUILD_EXT_FORCE_ARCHS")
     if arch is not None:
-        archs = _expand_archs(arch, context)
-        variables.update(CUDA_BUILD_EXT_FORCE_ARCHS=archs, TORCH_CUDA_ARCH_LIST=archs)
-    variables.update(_toolkit_variables(context))
+        forced = _expand_archs(arch, context)
+        variables.update(CUDA_BUILD_EXT_FORCE_ARCHS=forced, TORCH_CUDA_ARCH_LIST=forced)
+    toolkit = _toolkit(context)
+    if toolkit:
+        variables.update(_toolkit_variables(toolkit, forced, context))
+    stderr = _stderr_forwarding.start()
+    view = proxies.make_view(context, toolkit) if proxies.can_intercept(context) else None
+    if view:
+        projects = [os.curdir, *(argument.partition("[")[0] for argument in arguments)]
+        directory = os.path.dirname(stderr) if stderr else None
+        session = proxies.start_session(context, forced, directory, filter(os.path.isdir, projects))
+        variables.update(proxies.proxy_variables(view, context), **session.to_variables())
+    elif toolkit and not find_executables("nvcc", environment):  # a setup.py may look for it there
+        directory = os.path.dirname(toolkit.nvcc)
+        variables["PATH"] = os.pathsep.join([*search_path(environment), directory])
+        context.reporter.notice(f"adding {directory} to PATH")
     variables[RUN_VARIABLE] = json.dumps(
         {
             "packages": _shared_package_directories(),
-            "stderr": _stderr_forwarding.start(),
+            "stderr": stderr,
             "torch": context.framework.version if context.framework else None,
             **hook_settings,
         }
@@ -91,26 +108,51 @@ def _expand_archs(text: str, context: BuildContext) -> str:
     return format_list(given.archs)
 
 
-def _toolkit_variables(context: BuildContext) -> dict[str, str]:
-    """Return the variables that persuade a setup.py to build its CUDA code."""
-    environment, reporter, torch = context.environment, context.reporter, context.framework
+def _toolkit(context: BuildContext) -> Toolkit | None:
+    """Return the toolkit for the command's builds, or warn that there is none."""
+    reporter, torch = context.reporter, context.framework
     if torch is not None and torch.cuda is None:
         if not torch.is_rocm:
             reporter.warn(f"{torch} is a CPU-only build, so no CUDA code can be built")
-        return {}
+        return None
     toolkit = context.toolkit_chooser.choose()
     if not isinstance(toolkit, Toolkit):
         reporter.warn("no working nvcc was found; cuda-build-ext doctor says how to get one")
-        return {}
+        return None
+    return toolkit
+
+
+def _toolkit_variables(
+    toolkit: Toolkit, forced: str | None, context: BuildContext
+) -> dict[str, str]:
+    """Return the variables that persuade a project to build its CUDA code, and for which GPUs."""
+    environment, reporter = context.environment, context.reporter
     variables = {}
     if "FORCE_CUDA" not in environment.variables and not context.gpus:
         variables["FORCE_CUDA"] = "1"
         reporter.notice("setting FORCE_CUDA=1, as there is a toolkit and no GPU")
-    if not find_executables("nvcc", environment):  # many setup.py files look for nvcc on PATH
-        directory = os.path.dirname(toolkit.nvcc)
-        variables["PATH"] = os.pathsep.join([*search_path(environment), directory])
-        reporter.notice(f"adding {directory} to PATH")
+    for_cmake = _cmake_architectures(toolkit, forced, context)
+    if for_cmake and not environment.get("CUDAARCHS"):  # CMake would take nvcc's oldest
+        variables["CUDAARCHS"] = for_cmake
     return variables
+
+
+def _cmake_architectures(toolkit: Toolkit, forced: str | None, context: BuildContext) -> str:
+    """Spell the forced or listed architectures, or else the GPUs', as CMake does. It may be ""."""
+    listed, _ = (forced, "") if forced else context.requested_architectures or ("", "")
+    try:
+        named = ArchList.parse(listed).named if listed else [gpu.arch for gpu in context.gpus]
+    except SettingError:  # the build that needs the list reports this
+        return ""
+    # Older releases of CMake refuse a suffix. Only a forced list brings it back.
+    if not forced and any(arch.suffix for arch in named):
+        return ""
+    numbers = [
+        Arch(*arch.capability).number + ("" if arch.ptx or not listed else "-real")
+        for arch in named
+        if arch.with_ptx(False) in toolkit.archs
+    ]
+    return ";".join(dict.fromkeys(numbers))
 
 
 def _shared_package_directories() -> dict[str, str]:

@@ -23,10 +23,10 @@ from .._jit.loading import make_importable
 from .._jit.request import absolute, split_flags
 from .._log import write_message
 from .._request import uses_cuda
-from .._setuptools import build_ext, torch_changes
+from .._setuptools import build_ext, interception, torch_changes
 from .._setuptools.extension import CppExtension, CUDAExtension
 from .._setuptools.helpers import cuda_home
-from .._setuptools.torch_fallback import BuilderChanges
+from .._setuptools.torch_fallback import BuilderChanges, announce
 from .._setuptools.torch_setup import environment_for_torch
 from . import older_torch
 
@@ -55,7 +55,8 @@ class BuildExtension(build_ext.BuildExtension):
     def _warn_of_unused_kernels(self) -> None:
         """Warn if the project has `.cu` files and its setup.py has left all of them out."""
         sources = [Path(source) for extension in self.extensions for source in extension.sources]
-        if uses_cuda(sources):
+        # A project that has compiled its kernels itself links them as objects.
+        if uses_cuda(sources) or any(extension.extra_objects for extension in self.extensions):
             return
         kernels: list[Path] = []
         for directory in {source.parent for source in sources}:
@@ -135,15 +136,20 @@ def _load(original: Callable[..., Any], ours: Callable[..., Any], arguments: dic
         in_nvcc = bool(has_cuda) and torch_changes.names_another_nvcc(context)
         changed = str(BuilderChanges(in_torch=changes.patches, in_nvcc=in_nvcc))
         if not changed:
-            torch_changes.report_unused(changes, context)
+            torch_changes.report_unused_variables(context)
             return ours(**arguments)
-        context.reporter.notice(
-            f"torch's loader compiles here, without our cache and fast path, "
-            f"to honour the change to {changed}"
-        )
+        build_dir = arguments.get("build_directory") or _torchs_build_root()
+        toolkit = context.toolkit if has_cuda else None
+        intercepted = interception.prepare(context, toolkit, build_dirs=(build_dir,))
+        announce("torch's loader", changed, intercepted, context)
         flags = split_flags(arguments.get("extra_cuda_cflags")) if has_cuda else None
-        with environment_for_torch(context, sys.platform, flags):
+        with environment_for_torch(context, sys.platform, flags, intercepted):
             return original(**arguments)
+
+
+def _torchs_build_root() -> str:
+    default_root = other_builder.torch_original("get_default_build_root")
+    return os.environ.get("TORCH_EXTENSIONS_DIR") or str(default_root())
 
 
 def install(module: Any) -> None:

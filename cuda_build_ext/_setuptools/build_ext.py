@@ -30,7 +30,7 @@ from .._request import BuildRequest, ExtensionSpec
 from .._settings import Settings
 from .._settings.tables import key_names, unknown_key
 from .._signals import propagating_handler_errors
-from . import declarations, torch_changes, torch_fallback
+from . import declarations, interception, torch_changes, torch_fallback
 from .compiler_changes import CompilerWatch
 from .editable import EditableInstall
 from .generate import generate_all
@@ -64,7 +64,8 @@ class BuildExtension(EditableInstall, build_ext):
     `BuildError` and setuptools' `CompileError`. An optional extension that fails only warns.
 
     If the project patches `torch.utils.cpp_extension` or the methods or executables of
-    `self.compiler`, torch's builder does the compiling, and a notice says so.
+    `self.compiler`, torch's builder runs the build, and a notice says so. Its compiler calls still
+    get our architectures, cache and fast path.
     """
 
     @classmethod
@@ -196,6 +197,7 @@ class BuildExtension(EditableInstall, build_ext):
             if not self._overrides_build_extension and not self.shlibs:
                 with self._recording_inputs(self.extensions):
                     self._build(self.extensions)
+                self._require_verified()
                 return
             # The override may use each file as soon as its call to super() returns.
             self._queue = ExtensionQueue(self.extensions, self._build_one, self._extensions_at_once)
@@ -204,7 +206,12 @@ class BuildExtension(EditableInstall, build_ext):
                     self._queue.run()
             finally:
                 self._queue = None
-            if self.extensions and self.context.settings.verify and not self._has_verified:
+            self._require_verified()
+
+    def _require_verified(self) -> None:
+        """Raise if `verify` is on and has compared nothing, whichever builder has called it."""
+        if self.extensions and self.context.settings.verify:
+            if not (self._has_verified or interception.has_verified()):
                 raise nothing_to_verify(self.context.settings)
 
     def _build_one(self, extension: Extension) -> None:
@@ -270,7 +277,7 @@ class BuildExtension(EditableInstall, build_ext):
                 else:
                     ours.append(extension)
         if ours:
-            torch_changes.report_unused(in_torch, self.context)
+            torch_changes.report_unused_variables(self.context)
             self._build_together(ours)
 
     def delegate_to_torch(self, extension: Extension, changes: BuilderChanges) -> None:

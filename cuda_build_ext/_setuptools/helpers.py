@@ -11,6 +11,7 @@ from .._build.compile import THREADS_SINCE
 from .._build.context import current_context
 from .._environment import read_environment
 from .._errors import BuildError
+from .._intercept.proxies import view_of_run
 from .._toolchain import toolkits
 from .._toolchain.architectures import Arch, ArchList, canonical, to_gencode
 from .._toolchain.compilers import Unusable
@@ -81,7 +82,9 @@ def cuda_home() -> str | None:
     except BuildError as error:
         context.reporter.warn(str(error))
         return None
-    return toolkit.root if isinstance(toolkit, Toolkit) else None
+    if not isinstance(toolkit, Toolkit):
+        return None
+    return view_of_run(toolkit, context) or toolkit.root
 
 
 def include_paths(

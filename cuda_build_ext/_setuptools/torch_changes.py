@@ -2,8 +2,8 @@
 
 The rule is that a function that isn't torch's own is a patch, and so is a constant that doesn't
 have torch's value. A project may patch the module before it imports this package, so the module's
-source file is what says which names torch defines. No patch is ignored in silence: either torch's
-builder compiles, or a warning says that the patch has no effect.
+source file is what says which names torch defines. After any patch, torch's builder runs the build,
+and its compiler calls come back to us.
 """
 
 from __future__ import annotations
@@ -30,12 +30,6 @@ from .._toolchain.locations import NVCC, find_executables, is_compiler_cache
 MODULE = "torch.utils.cpp_extension"
 # A project calls these names itself, so its replacement runs whichever builder compiles.
 _ENTRY_POINTS = ("CppExtension", "CUDAExtension", "load", "load_inline")
-# These names decide only whether and how fast torch builds, so they can't change a binary.
-_CHECKS = re.compile(
-    r"_?check_(?!and_build).*|get_compiler_abi_.*|(is|verify)_ninja_avail.*|_get_num_workers"
-    r"|_is_binary_build|_accepted_compilers_for_platform|BUILT_FROM_SOURCE_VERSION_PATTERN"
-    r"|MINIMUM_\w+_VERSION|CUDA_\w+_VERSIONS|\w+_(MESSAGE|WARN|WARNING)"
-)
 # Every build reads COMMON_NVCC_FLAGS from the module. The other names here hold torch's own
 # state, or serve the platforms where torch's builder compiles anyway.
 _NOT_COMPARED = re.compile(
@@ -56,7 +50,6 @@ class TorchChanges:
 
     patches: list[str] = field(default_factory=list)  # only torch's own code can carry these out
     variables: dict[str, str] = field(default_factory=dict)  # exporting these has the same effect
-    unused: list[str] = field(default_factory=list)  # these have no effect on our builds
 
 
 def find_changes() -> TorchChanges:
@@ -70,20 +63,18 @@ def find_changes() -> TorchChanges:
     except OSError:  # without the module's source, any of its names may have been patched
         return TorchChanges(patches=["*"])
     for name in sorted(_changed_names(module, definitions)):
-        if name in _DIRECTORIES:
-            _add_directory(name, getattr(module, name, None), changes)
-        elif _CHECKS.fullmatch(name.rpartition(".")[2]):
-            changes.unused.append(name)
-        else:
+        value = getattr(module, name, None)
+        if name not in _DIRECTORIES:
+            changes.patches.append(name)
+        elif value and (name == "CUDNN_HOME" or os.path.isfile(os.path.join(value, "bin", NVCC))):
+            changes.variables[name] = os.fspath(value)
+        elif value:
             changes.patches.append(name)
     return changes
 
 
-def report_unused(changes: TorchChanges, context: BuildContext) -> None:
-    """Tell the user of the changes and variables that have no effect on our own builds."""
-    for name in changes.unused:
-        why = "it has no bin/nvcc" if name == "CUDA_HOME" else "we make our own checks and choices"
-        context.reporter.warn(f"the project's change to {MODULE}.{name} has no effect: {why}")
+def report_unused_variables(context: BuildContext) -> None:
+    """Tell the user of torch's variables that have no effect on our own builds."""
     for name, why in _UNUSED_VARIABLES.items():
         if context.environment.get(name) not in (None, "0"):
             context.reporter.notice(f"{name} has no effect here: {why}")
@@ -214,13 +205,3 @@ def _guess(name: str, module: Any) -> object:
     # torch warns if there is no GPU. New releases log the warning, and old ones print it.
     with _patches.silenced_logger(MODULE), contextlib.redirect_stderr(io.StringIO()):
         return module._find_cuda_home()
-
-
-def _add_directory(name: str, value: Any, changes: TorchChanges) -> None:
-    """Add a changed `CUDA_HOME` or `CUDNN_HOME` as a variable, if a build can use it."""
-    if not value:
-        return
-    if name == "CUDNN_HOME" or os.path.isfile(os.path.join(value, "bin", NVCC)):
-        changes.variables[name] = os.fspath(value)
-    else:
-        changes.unused.append(name)

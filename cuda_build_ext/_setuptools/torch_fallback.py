@@ -1,7 +1,8 @@
 """Let torch's builder compile an extension, after we have made our own checks and choices.
 
 torch's builder compiles for Windows, macOS, ROCm and SYCL, and for a project that has changed how
-the builder works. In this file, `command` is our `BuildExtension`.
+the builder works. For such a project, its compiler calls come back to our pipeline. In this file,
+`command` is our `BuildExtension`.
 """
 
 from __future__ import annotations
@@ -22,13 +23,15 @@ from setuptools import Extension
 
 from .._build.context import BuildContext
 from .._build.other_builder import FOR_PLATFORM, check_settings, torch_original
+from .._environment import exported
 from .._errors import BuildError
 from .._request import uses_cuda
-from . import compiler_changes, torch_changes
+from . import compiler_changes, interception, torch_changes
 from .compiler_changes import CompilerWatch
+from .interception import Interception
 from .operator_libraries import adding_empty_modules
 from .torch_setup import environment_for_torch, extension_for_torch
-from .translate import flag_groups, uses_torch, with_dependencies
+from .translate import flag_groups, uses_torch, with_dependencies, without_pythons_flags
 
 PLATFORM = sys.platform
 # These private methods of torch's command change an extension's flags.
@@ -87,23 +90,51 @@ def build(
     command: Any, extension: Extension, changes: BuilderChanges, watch: CompilerWatch
 ) -> None:
     """Build one extension with torch's builder, or with setuptools alone if that is enough."""
-    context: BuildContext = command.context
-    is_for_setuptools = _is_for_setuptools(command, extension, changes)
-    builder = "setuptools" if is_for_setuptools else "torch's builder"
-    reason = f"to honour the change to {changes}" if changes else FOR_PLATFORM
-    check_settings(context.settings, builder, reason, context.reporter)
-    message = f"{builder} compiles here, without our cache and fast path"
-    if changes:
-        context.reporter.notice(f"{message}, {reason}")
-    else:
-        context.reporter.info(message)
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(compiler_changes.honouring(changes.in_compiler, command.compiler))
-        if is_for_setuptools:
+        if _is_for_setuptools(command, extension, changes):
+            intercepted = _intercept(command, "setuptools", changes, needs_toolkit=False)
+            cleanup.enter_context(exported(intercepted.variables if intercepted else {}))
             _build_with_setuptools(command, extension, changes, watch)
         else:
             cleanup.enter_context(adding_empty_modules(command.compiler))
             _build_with_torch(command, extension, changes, watch, cleanup)
+
+
+def _intercept(
+    command: Any, builder: str, changes: BuilderChanges, *, needs_toolkit: bool
+) -> Interception | None:
+    """Prepare to take a builder's compiler calls where we can, and tell the user who builds."""
+    context: BuildContext = command.context
+    intercepted = None
+    if changes:
+        toolkit = context.toolkit if needs_toolkit else None
+        intercepted = interception.prepare(context, toolkit, force=bool(command._ignores_cache))
+    announce(builder, str(changes), intercepted, context)
+    if intercepted:
+        for name in ("compiler_so", "compiler_so_cxx"):
+            if hasattr(command.compiler, name):
+                flags = without_pythons_flags(getattr(command.compiler, name), context)
+                setattr(command.compiler, name, flags)
+    return intercepted
+
+
+def announce(
+    builder: str, changed: str, intercepted: Interception | None, context: BuildContext
+) -> None:
+    """Say why another builder is used, and check the settings. `changed` lists the changes."""
+    reason = f"to honour the change to {changed}" if changed else FOR_PLATFORM
+    is_intercepted = intercepted is not None
+    check_settings(
+        context.settings, builder, reason, context.reporter, is_intercepted=is_intercepted
+    )
+    message = f"{builder} compiles here"
+    if not (intercepted and intercepted.reaches_nvcc):
+        message += ", without our cache and fast path"
+    if changed:
+        context.reporter.notice(f"{message}, {reason}")
+    else:
+        context.reporter.info(message)
 
 
 def _is_for_setuptools(command: Any, extension: Extension, changes: BuilderChanges) -> bool:
@@ -163,7 +194,7 @@ def _build_with_torch(
         if queue.build_on_thread is None:
             queue.cleanup.push(cleanup.pop_all())  # the other threads need this set-up for longer
             names = {each.name for each in together}
-            queue.start_threads(partial(_build_on_thread, command, changes), names)
+            queue.start_threads(partial(_build_on_thread, command, changes, intercepted), names)
         return run_ninja(*args, **kwargs)
 
     def build_inside_torchs_wrappers(prepared: Extension) -> None:
@@ -176,12 +207,17 @@ def _build_with_torch(
         vars(compiler).update(outermost)
         command._build_with_setuptools(prepared)
 
-    if command._ignores_cache:  # ninja runs every command that its log doesn't have
+    nvcc_flags = _nvcc_flags(together, context)
+    has_cuda = nvcc_flags is not None
+    intercepted = _intercept(command, "torch's builder", changes, needs_toolkit=has_cuda)
+    # ninja runs every command that its log doesn't have. Our cache decides better than file times.
+    if command._ignores_cache or (intercepted and intercepted.reaches_nvcc):
         for log in Path(command.build_temp).rglob(".ninja_log"):
             log.unlink()
-    nvcc_flags = _nvcc_flags(together, context)
-    cleanup.enter_context(environment_for_torch(context, PLATFORM, nvcc_flags, command._jobs))
-    prepared = extension_for_torch(extension, changes.in_torch, changes.in_compiler, context)
+    cleanup.enter_context(
+        environment_for_torch(context, PLATFORM, nvcc_flags, intercepted, command._jobs)
+    )
+    prepared = _prepared(extension, changes, intercepted, context)
     bypassed = watch.bypassed_by_ninja(changes.in_compiler)
     use_ninja = _choose_ninja(prepared, changes, bypassed, context, is_wanted=command.use_ninja)
     builder = _builder_for(command)
@@ -201,12 +237,26 @@ def _needs_torchs_builder(command: Any, extension: Extension, changes: BuilderCh
     return not _is_for_setuptools(command, extension, changes)
 
 
-def _build_on_thread(command: Any, changes: BuilderChanges, extension: Extension) -> None:
+def _prepared(
+    extension: Extension,
+    changes: BuilderChanges,
+    intercepted: Interception | None,
+    context: BuildContext,
+) -> Extension:
+    reaches_nvcc = intercepted is not None and intercepted.reaches_nvcc
+    return extension_for_torch(
+        extension, changes.in_torch, changes.in_compiler, context, intercepts_nvcc=reaches_nvcc
+    )
+
+
+def _build_on_thread(
+    command: Any, changes: BuilderChanges, intercepted: Interception | None, extension: Extension
+) -> None:
     """Build a further extension, on any thread, with the compiler as it is already set up."""
     with _preparing:
         context = command.context
         extension = with_dependencies(extension, context)
-        prepared = extension_for_torch(extension, changes.in_torch, changes.in_compiler, context)
+        prepared = _prepared(extension, changes, intercepted, context)
     builder = _builder_for(command)
     # Two runs of ninja in one directory would overwrite each other's files.
     builder.build_temp = os.path.join(command.build_temp, extension.name)

@@ -15,33 +15,37 @@ from setuptools import Extension
 from .. import _patches
 from .._build.compile import THREADS_SINCE
 from .._build.context import BuildContext
-from .._build.other_builder import check_settings, torch_original
+from .._build.other_builder import torch_original
 from .._environment import exported
-from .._files import temporary_directory
 from .._plan.project_flags import defined_macros, macro_flag, with_standard
 from .._request import is_cuda_source, uses_cuda
 from .._settings.declared import DeclaredExtension
 from .._toolchain.architecture_choice import ARCH_OPTIONS, names_architectures
+from .._toolchain.architecture_flags import codes_in
 from .._toolchain.architectures import format_list
 from .._toolchain.flags import last_value, parse_nvcc_args, to_arguments
 from .._toolchain.msvc import variables_for_cl
-from .._toolchain.toolkits import versioned_libraries
 from .extension import CUDA_LIBRARIES, TorchExtension, declaration_of
+from .interception import Interception
 from .translate import flag_groups
 
 
 @contextlib.contextmanager
 def environment_for_torch(
-    context: BuildContext, platform: str, nvcc_flags: Sequence[str] | None, jobs: int | None = None
+    context: BuildContext,
+    platform: str,
+    nvcc_flags: Sequence[str] | None,
+    intercepted: Interception | None,
+    jobs: int | None = None,
 ) -> Iterator[None]:
     """Set this process's variables for one build by torch.
 
     `nvcc_flags` is None if the build needs no toolkit.
     """
-    reason = "to honour the project's change to it"
-    check_settings(context.settings, "torch's builder", reason, context.reporter)
     budget = context.budget(jobs)
     variables = {"MAX_JOBS": str(budget.jobs or budget.slots())}
+    if intercepted:
+        variables.update(intercepted.variables)
     if platform == "win32":
         for_cl = None if nvcc_flags is None else context.toolkit
         variables.update(variables_for_cl(context.environment, for_cl, context.reporter))
@@ -57,33 +61,22 @@ def environment_for_torch(
     with contextlib.ExitStack() as stack:
         if nvcc_flags is not None:
             toolkit, torch = context.toolkit, context.torch
-            stack.enter_context(_patches.torch_cuda_home(toolkit.root))
-            variables["CUDA_HOME"] = toolkit.root
-            variables["TORCH_CUDA_ARCH_LIST"] = format_list(context.architectures(nvcc_flags).archs)
+            home = intercepted.view if intercepted else toolkit.root
+            stack.enter_context(_patches.torch_cuda_home(home))
+            variables["CUDA_HOME"] = home
+            if not (intercepted and intercepted.reaches_nvcc and names_architectures(nvcc_flags)):
+                archs = context.architectures(nvcc_flags).archs
+                variables["TORCH_CUDA_ARCH_LIST"] = format_list(archs)
             # torch would use a ccache on PATH, which misses edits that only one nvcc pass sees.
             variables["TORCH_NO_COMPILER_WRAPPER"] = "1"
             if sys.platform == "linux":
                 headers = (*toolkit.include_dirs, *toolkit.system_include_dirs)
                 headers += torch.cuda_include_dirs
                 extend("CPLUS_INCLUDE_PATH", [path for path in headers if path != "/usr/include"])
-                libraries = (*toolkit.library_dirs, *torch.cuda_library_dirs)
-                links = stack.enter_context(_unversioned_links(libraries))
-                extend("LIBRARY_PATH", [*libraries, links])
+                libraries = [*toolkit.library_dirs, *torch.cuda_library_dirs]
+                extend("LIBRARY_PATH", [*libraries, f"{home}/lib64", f"{home}/lib64/stubs"])
         stack.enter_context(exported(variables))
         yield
-
-
-@contextlib.contextmanager
-def _unversioned_links(directories: Sequence[str]) -> Iterator[str]:
-    """Yield a directory of links such as `libcudart.so`, which NVIDIA's wheels lack."""
-    with temporary_directory() as links:
-        for name, filename in versioned_libraries(directories).items():
-            for directory in directories:
-                library = os.path.join(directory, filename)
-                if os.path.exists(library):
-                    os.symlink(library, os.path.join(links, f"lib{name}.so"))
-                    break
-        yield links
 
 
 def extension_for_torch(
@@ -91,8 +84,14 @@ def extension_for_torch(
     changed_in_torch: Collection[str],
     changed_in_compiler: Collection[str],
     context: BuildContext,
+    *,
+    intercepts_nvcc: bool = False,
 ) -> Extension:
-    """Return a copy of an extension with the flags and libraries that torch's builder needs."""
+    """Return a copy of an extension with the flags and libraries that torch's builder needs.
+
+    With `intercepts_nvcc`, the project's architecture flags stay for its patch to find. Each call
+    gets our choice later, from the flags that the patch has given it.
+    """
     groups = {key: list(flags) for key, flags in flag_groups(original, context).items()}
     extension = copy.copy(original)
     extension.optional = False  # our command deals with a failure
@@ -107,7 +106,12 @@ def extension_for_torch(
         for key in ("cxx", "nvcc"):
             groups[key] = _with_raised_standard(groups[key], context)
     if not context.torch.is_rocm and uses_cuda(original.sources):
-        groups["nvcc"] = _nvcc_flags_for(extension, groups["nvcc"], changed_in_torch, context)
+        nvcc = _with_declared_architectures(groups["nvcc"], declaration_of(extension), context)
+        if not (intercepts_nvcc and names_architectures(nvcc)):
+            nvcc = _nvcc_flags_for(extension, nvcc, changed_in_torch, context)
+        if not intercepts_nvcc:
+            nvcc += _threads_flags(nvcc, len(list(extension.sources)), context)
+        groups["nvcc"] = nvcc
         _add_device_link(groups, original.library_dirs)
     flags: Any = groups
     # The project's changes to the compiler expect the flags in the form that the project gave.
@@ -154,10 +158,9 @@ def _nvcc_flags_for(
     extension: Extension, flags: list[str], changed_in_torch: Collection[str], context: BuildContext
 ) -> list[str]:
     """Return nvcc's flags with the chosen architectures, unless the project's patch sets those."""
-    flags = _with_declared_architectures(flags, declaration_of(extension), context)
     if "_get_cuda_arch_flags" in changed_in_torch and not names_architectures(flags):
         return flags
-    chosen = _with_chosen_architectures(flags, context, len(list(extension.sources)))
+    chosen = _with_chosen_architectures(flags, context)
     if changed_in_torch and not set(flags).issubset(chosen):
         context.reporter.warn(
             f"the architecture flags of {extension.name} were replaced, and the project's patch "
@@ -180,18 +183,23 @@ def _with_declared_architectures(
     return [*_without_architectures(flags), *chosen.flags]
 
 
-def _with_chosen_architectures(flags: list[str], context: BuildContext, files: int) -> list[str]:
-    """Replace the architecture flags by the chosen ones, and add `--threads`."""
+def _with_chosen_architectures(flags: list[str], context: BuildContext) -> list[str]:
+    """Replace the architecture flags by the chosen ones."""
     chosen = context.architectures(tuple(flags))
     context.reporter.info(f"architectures {chosen}")
-    result = list(flags)
     # Flags that are right already stay in place, because a patch may look for them there.
-    if _architecture_flags(flags) != chosen.flags:
-        result = [*_without_architectures(flags), *chosen.flags]
+    if _architecture_flags(flags) == chosen.flags:
+        return flags
+    return [*_without_architectures(flags), *chosen.flags]
+
+
+def _threads_flags(flags: list[str], files: int, context: BuildContext) -> list[str]:
+    """Return `--threads` for the architectures of these flags, unless they have that option."""
+    archs = {code.arch for code in codes_in(flags)}
     has_threads = last_value(parse_nvcc_args(flags), "-t") is not None
-    if context.toolkit.release >= THREADS_SINCE and not has_threads:
-        result += ["--threads", str(context.budget().nvcc_threads(files, len(chosen.archs)))]
-    return result
+    if has_threads or not archs or context.toolkit.release < THREADS_SINCE:
+        return []
+    return ["--threads", str(context.budget().nvcc_threads(files, len(archs)))]
 
 
 def _architecture_flags(flags: list[str]) -> tuple[str, ...]:

@@ -153,6 +153,10 @@ def _strings(values: Iterable[object]) -> tuple[str, ...]:
 
 
 def _base_flags(command: Sequence[str], context: BuildContext) -> list[str]:
+    return without_pythons_flags(split_command(command).flags, context)
+
+
+def without_pythons_flags(flags: Sequence[str], context: BuildContext) -> list[str]:
     """Return setuptools' own flags without Python's `-g`, which makes compiles slow and large."""
     unwanted = {"-Wstrict-prototypes"}  # it is for C only
     python_flags = (sysconfig.get_config_var("CFLAGS") or "").split()
@@ -160,7 +164,7 @@ def _base_flags(command: Sequence[str], context: BuildContext) -> list[str]:
     user_flags = (*environment.arguments("CFLAGS"), *environment.arguments("CPPFLAGS"))
     if "-g" in python_flags and "-g" not in user_flags:
         unwanted.add("-g")
-    return [flag for flag in split_command(command).flags if flag not in unwanted]
+    return [flag for flag in flags if flag not in unwanted]
 
 
 def _torch_macros(

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from .._environment import Environment
+from .._proxies import behind_proxy
 
 NVCC = "nvcc.exe" if sys.platform == "win32" else "nvcc"
 _COMPILER_CACHES = ("ccache", "sccache", "distcc", "icecc")
@@ -39,7 +40,10 @@ def search_path(environment: Environment) -> list[str]:
 
 
 def find_executables(name: str, environment: Environment) -> list[str]:
-    """List the executables of this name on PATH, except links to a compiler cache."""
+    """List the executables of this name on PATH, except links to a compiler cache.
+
+    For one of our proxies, the list has its compiler.
+    """
     if sys.platform == "win32" and not name.lower().endswith((".exe", ".bat", ".cmd")):
         name += ".exe"
     if os.path.dirname(name):
@@ -47,7 +51,7 @@ def find_executables(name: str, environment: Environment) -> list[str]:
     else:
         candidates = [os.path.join(directory, name) for directory in search_path(environment)]
     return [
-        os.path.abspath(path)
+        behind_proxy(os.path.abspath(path))
         for path in candidates
         if os.path.isfile(path) and os.access(path, os.X_OK) and not is_compiler_cache(path)
     ]

@@ -14,6 +14,7 @@ from .._environment import Environment
 from .._errors import BuildError, SettingError
 from .._log import Reporter
 from .._process import CapturedOutput, read_text, run_capture
+from .._proxies import behind_proxy, is_our_choice
 from .._version import Version
 from . import compilers
 from .architectures import Arch
@@ -79,7 +80,7 @@ def chosen_by_user(environment: Environment, reporter: Reporter) -> Toolkit | Un
     """Describe the toolkit that `CUDACXX`, `CUDA_HOME` or `CUDA_PATH` names, if one is set."""
     for variable in TOOLKIT_VARIABLES:
         value = environment.get(variable)
-        if value:
+        if value and not is_our_choice(value):
             path = _nvcc_named_by(variable, value, environment, reporter)
             return describe(path, variable, environment)
     return None
@@ -161,7 +162,8 @@ def parse_version_output(text: str) -> Version:
 
 def describe(path: str, origin: str, environment: Environment) -> Toolkit | Unusable:
     """Run an nvcc to describe its toolkit, or to say why it is unusable."""
-    nvcc = os.path.realpath(path)  # through a symlink, nvcc doesn't find its own directories
+    # Through a symlink, nvcc doesn't find its own directories.
+    nvcc = os.path.realpath(behind_proxy(path))
     version_output = query_nvcc(nvcc, ["-V"], environment)
     if not version_output.ok or not _VERSION_LINE.search(version_output.text):
         return Unusable(path, origin, f"`nvcc -V` failed: {version_output.last_line}")

@@ -6,9 +6,9 @@ import os
 import pytest
 
 from cuda_build_ext import SettingError
-from cuda_build_ext._cli import main, make_parser
+from cuda_build_ext._cli import main
 from cuda_build_ext._cli.commands import build_settings
-from cuda_build_ext._cli.parser import parse_arguments
+from cuda_build_ext._cli.parser import make_parser, parse_arguments
 
 (SUBPARSERS,) = (
     action for action in make_parser()._actions if isinstance(action, argparse._SubParsersAction)

@@ -79,12 +79,12 @@ def test_a_replaced_or_added_method_of_torchs_command_is_a_patch(method, builder
     assert find_changes() == TorchChanges(patches=[f"BuildExtension.{method}"])
 
 
-def test_a_change_to_a_check_is_unused(builder, monkeypatch):
+def test_a_change_to_a_check_is_a_patch_too(builder, monkeypatch):
     monkeypatch.setattr(builder, "_check_cuda_version", lambda *arguments: None)
     monkeypatch.setattr(builder.BuildExtension, "_check_abi", lambda self: None)
     monkeypatch.setitem(builder.CUDA_GCC_VERSIONS, "99.0", ())
-    unused = ["BuildExtension._check_abi", "CUDA_GCC_VERSIONS", "_check_cuda_version"]
-    assert find_changes() == TorchChanges(unused=unused)
+    names = ["BuildExtension._check_abi", "CUDA_GCC_VERSIONS", "_check_cuda_version"]
+    assert find_changes() == TorchChanges(patches=names)
 
 
 def test_changes_that_need_no_other_builder(builder, monkeypatch):
@@ -97,7 +97,7 @@ def test_changes_that_need_no_other_builder(builder, monkeypatch):
 def test_directories_become_variables(builder, monkeypatch, tmp_path):
     monkeypatch.setattr(builder, "CUDA_HOME", tmp_path)
     monkeypatch.setattr(builder, "CUDNN_HOME", "/cudnn")
-    assert find_changes() == TorchChanges(variables={"CUDNN_HOME": "/cudnn"}, unused=["CUDA_HOME"])
+    assert find_changes() == TorchChanges(variables={"CUDNN_HOME": "/cudnn"}, patches=["CUDA_HOME"])
     fakes.script(tmp_path / "bin/nvcc", "")
     assert find_changes().variables == {"CUDA_HOME": str(tmp_path), "CUDNN_HOME": "/cudnn"}
 

@@ -63,7 +63,7 @@ def test_sources_compile_side_by_side_under_a_wrapper(kind, project):
     project.write("b.cpp", function("N * 10", "b"))
     # The project's `parallel` counts extensions, so it doesn't limit the jobs to one.
     set_up(project, ADDS_A_MACRO, f"{kind}('ext', ['a.cpp', 'b.cpp'])", parallel=1)
-    assert project.build(**side_by_side(project)).sources == []  # another builder compiled them
+    assert project.build(**side_by_side(project)).binaries == []  # another builder linked
     assert project.value() == 55
 
 
@@ -180,10 +180,9 @@ return type(self.compiler).compile(self.compiler, sources, **keywords)"""
     assert project.value() == 5
 
 
-@pytest.mark.parametrize("kind", ["CppExtension", "Extension"])
-def test_verify_fails_where_another_builder_compiles(kind, project):
+def test_verify_fails_if_no_call_of_another_builder_takes_the_fast_path(project):
     project.write("a.cpp", function("N"))
-    set_up(project, ADDS_A_MACRO, f"{kind}('ext', ['a.cpp'], optional=True)")
+    set_up(project, ADDS_A_MACRO, "Extension('ext', ['a.cpp'], optional=True)")
     output = project.build(ok=False, CUDA_BUILD_EXT_VERIFY=1)
     assert "error: verify has nothing to compare" in output
     assert "compiler.compile" in output

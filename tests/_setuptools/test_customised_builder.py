@@ -30,8 +30,8 @@ def build(project, way, **variables):
 
 
 def is_delegated(output, change):
-    """Return whether our pipeline compiled nothing, and the notice names that change and no other."""
-    return not output.sources and f" {change}\n" in output and f", {change}\n" not in output
+    """Return whether our pipeline linked nothing, and the notice names that change and no other."""
+    return not output.binaries and f" {change}\n" in output and f", {change}\n" not in output
 
 
 def subclass(body, method="build_extensions", arguments=""):
@@ -55,29 +55,14 @@ def test_a_patched_ninja_file_gives_each_source_its_own_architecture(way, projec
     assert is_delegated(output, "torch.utils.cpp_extension._write_ninja_file")
     assert architectures_in(project.library()) == {"sm_86", "sm_90a"}
     assert project.value() == 1
-
-
-@slow
-def test_forced_architectures_that_a_patch_may_miss_are_named(project):
-    with_older_source(project)
-    output = run(
-        project.command(),
-        ok=False,
-        cwd=project.root,
-        env=project.environment(CUDA_BUILD_EXT_FORCE_ARCHS="9.0"),
-    )
-    assert "warning: the architecture flags of ext" in output
+    assert len(output.by("fast", "plain")) == 2
 
 
 @slow
 def test_torchs_builder_obeys_force_and_fails_without_a_traceback(project):
     with_older_source(project).build()
-    (older,) = project.root.rglob("older.o")
-    first_built = older.stat().st_mtime_ns
-    project.build()
-    assert older.stat().st_mtime_ns == first_built
-    project.build("--force")
-    assert older.stat().st_mtime_ns > first_built
+    assert len(project.build().cached) == 2
+    assert len(project.build("--force").compiled) == 2
     project.write("older.cu", "broken")
     assert "error: torch's builder failed for ext" in project.build(ok=False)
 
@@ -107,7 +92,6 @@ def test_patched_architecture_flags_are_used(way, project):
 def test_changes_that_leave_the_build_with_us(way, project):
     preamble = TORCH + (
         "import os\n"
-        "cpp_extension._check_cuda_version = lambda *arguments: None\n"
         "cpp_extension.COMMON_NVCC_FLAGS.append('-DA=3')\n"
         "cpp_extension.COMMON_MSVC_FLAGS.append('/O2')\n"
         "cpp_extension.CUDNN_HOME = os.path.abspath('cudnn')\n"
@@ -118,8 +102,7 @@ def test_changes_that_leave_the_build_with_us(way, project):
     output = build(project, way, TORCH_EXTENSION_SKIP_NVCC_GEN_DEPENDENCIES=1)
     assert output.compiled == ["a.cu"]
     assert re.findall(r"(\w+) has no effect", output) == [
-        "_check_cuda_version",
-        "TORCH_EXTENSION_SKIP_NVCC_GEN_DEPENDENCIES",
+        "TORCH_EXTENSION_SKIP_NVCC_GEN_DEPENDENCIES"
     ]
     assert project.value() == 43
 
@@ -269,15 +252,3 @@ def test_a_patched_loader_compiles_under_run(project, tmp_path):
     output = run([*RUN, sys.executable, "-c", code], cwd=project.root, env=variables)
     assert "torch's loader compiles here" in output
     assert architectures_in(output.split()[-1]) == {"sm_89"}
-
-
-def test_verify_fails_for_a_patched_loader_under_run(project, tmp_path):
-    project.write("a.cpp", function(1))
-    code = TORCH + (
-        "cpp_extension._write_ninja_file = lambda *args, **kwargs: open('called', 'w')\n"
-        "cpp_extension.load('k', ['a.cpp'], is_python_module=False)"
-    )
-    variables = project.environment(TORCH_EXTENSIONS_DIR=tmp_path / "jit", CUDA_BUILD_EXT_VERIFY=1)
-    output = run([*RUN, sys.executable, "-c", code], ok=False, cwd=project.root, env=variables)
-    assert "verify has nothing to compare: torch's builder compiles here" in output
-    assert not (project.root / "called").exists()

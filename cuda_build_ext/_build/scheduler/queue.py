@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ..._environment import Environment
 from ..._errors import MachineError
@@ -16,6 +17,9 @@ from ..._toolchain.resources import Resources
 from .step import WHOLE_PASS_MEMORY, Step
 from .task import Task
 from .worker import Worker, Workers, memory_in_use, wait_until_dead
+
+if TYPE_CHECKING:
+    from .shared_slots import SharedSlots  # it needs Linux
 
 TICK = 0.1  # seconds between two looks at the limits and the free memory
 _RESERVE_PER_JOB = 128 * 1024**2  # about the bytes that a compiler can allocate in that time
@@ -28,6 +32,7 @@ class Budget:
     resources: Resources
     jobs: int | None = None
     threads: int | None = None
+    shared: SharedSlots | None = None  # set where other processes schedule steps beside us
 
     @classmethod
     def measure(cls, environment: Environment, jobs: int | None = None) -> Budget:
@@ -175,6 +180,8 @@ class Scheduler:
     def _release(self, step: Step) -> Worker:
         """Stop counting a step as running, and return its worker."""
         self._paused.discard(step)
+        if self._budget.shared:
+            self._budget.shared.release(step)
         return self._running.pop(step)
 
     def _collect(self, step: Step) -> bool:
@@ -210,6 +217,8 @@ class Scheduler:
             if not self._may_start(step.task):
                 continue
             threads = self._threads_for(step, len(ready) - position)
+            if threads and self._budget.shared and not self._is_remote(step):
+                threads = self._budget.shared.acquire(step, min(threads, step.max_threads or 1))
             if threads:
                 self._start(step, 1 if step.task.is_serial else threads)
                 continue

@@ -1,0 +1,145 @@
+"""A toolkit view: a directory of links that has the layout of a full CUDA toolkit.
+
+CMake, Makefiles and many a setup.py expect `include`, `lib64`, `libcudart.so` and the driver's
+stub, which NVIDIA's wheels lack. A view has them, and its `bin` has the compilers' proxies:
+
+    bin/        the proxies, and links to the toolkit's other tools
+    include, lib64, lib, nvvm
+    real-bin/   only over wheels: nvcc itself, which from here takes the view for its toolkit
+    view.json   the real directories behind `include` and `lib64`
+
+A view's name is a digest of its contents, so it never changes once it is made.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from .._proxies import NAMED_SUFFIX, VIEWS_DIRECTORY
+from .toolkits import Toolkit, versioned_libraries
+from .torch_install import Framework
+from .view_paths import FACTS_FILE, REAL_BIN
+
+_FORMAT = 1
+# A toolkit's top directory may be a whole conda environment, so only these parts of it are linked.
+_TOP_ENTRIES = "nvvm extras compute-sanitizer version.json version.txt".split()
+_TOOLS = """
+    __nvcc_device_query bin2c compute-sanitizer crt cu++filt cuda-gdb cudafe++ cuobjdump fatbinary
+    nvdisasm nvlink nvprune ptxas
+""".split()
+_STUB = "lib64/stubs/libcuda.so"
+
+
+class ViewContents:
+    """The links and files of a view, by their paths inside it."""
+
+    def __init__(self, toolkit: Toolkit | None, framework: Framework | None) -> None:
+        self.links: dict[str, str] = {}
+        self.scripts: dict[str, str] = {}
+        self.include_dirs: list[str] = []
+        self.library_dirs: list[str] = []
+        self.needs_stub = False
+        self.is_named = False  # by a variable of the user's
+        if toolkit is None:
+            return
+        self._link_existing("", toolkit.root, _TOP_ENTRIES)
+        self._link_existing("bin", f"{toolkit.root}/bin", _TOOLS)
+        self.links["lib"] = "lib64"
+        complete = [each for each in toolkit.runtime_dirs if os.path.exists(f"{each}/libcudart.so")]
+        if complete:
+            self._mirror(toolkit, complete[0])
+        else:
+            self._complete(toolkit, framework)
+
+    def _mirror(self, toolkit: Toolkit, library_dir: str) -> None:
+        """Link to the directories of a toolkit that lacks nothing."""
+        self.include_dirs, self.library_dirs = [toolkit.include_dirs[0]], [library_dir]
+        self.links.update(include=toolkit.include_dirs[0], lib64=library_dir)
+        self._link_existing("", toolkit.root, ["targets"])
+
+    def _complete(self, toolkit: Toolkit, framework: Framework | None) -> None:
+        """Join the compiler's wheels with those that came with the framework."""
+        headers, libraries = list(toolkit.include_dirs), toolkit.runtime_dirs
+        if framework and framework.cuda and framework.cuda.major == toolkit.release.major:
+            headers += framework.cuda_include_dirs
+            libraries += framework.cuda_library_dirs
+        self.include_dirs, self.library_dirs = _distinct(headers), _distinct(libraries)
+        if len(self.include_dirs) == 1:
+            self.links["include"] = self.include_dirs[0]
+        else:
+            for directory in self.include_dirs:
+                self._link_existing("include", directory, os.listdir(directory))
+        for directory in self.library_dirs:
+            self._link_existing("lib64", directory, os.listdir(directory))
+        for name, file in versioned_libraries(self.library_dirs).items():
+            self.links[f"lib64/lib{name}.so"] = file
+        self.needs_stub = "lib64/stubs" not in self.links
+        # nvcc looks for its toolkit around the path by which it was started.
+        if toolkit.nvcc == f"{toolkit.root}/bin/nvcc":
+            self._link_existing(REAL_BIN, f"{toolkit.root}/bin", ["nvcc", "nvcc.profile", *_TOOLS])
+
+    def _link_existing(self, place: str, directory: str, names: Iterable[str]) -> None:
+        """Link to each of a directory's entries that exists, unless its name is taken."""
+        for name in names:
+            target = os.path.join(directory, name)
+            if os.path.exists(target):
+                self.links.setdefault(os.path.join(place, name), target)
+
+    @property
+    def name(self) -> str:
+        """The name of the view's directory."""
+        contents = json.dumps([_FORMAT, self.links, self.scripts], sort_keys=True)
+        digest = hashlib.sha256(contents.encode()).hexdigest()[:16]
+        return digest + NAMED_SUFFIX if self.is_named else digest
+
+    def write(self, parent: str, make_stub: Callable[[], str]) -> str:
+        """Make the view under `parent` unless it is there, and return its path.
+
+        `make_stub` returns a directory that has the driver's stub. Raises `OSError`.
+        """
+        views = Path(parent, VIEWS_DIRECTORY)
+        view = views / self.name
+        if view.is_dir():
+            return str(view)
+        views.mkdir(mode=0o755, parents=True, exist_ok=True)
+        staged = Path(tempfile.mkdtemp(dir=views, suffix=".part"))
+        try:
+            self._fill(staged, make_stub)
+            staged.chmod(0o755)
+            staged.rename(view)
+        except OSError:
+            if not view.is_dir():  # another process may just have made it
+                raise
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+        return str(view)
+
+    def _fill(self, top: Path, make_stub: Callable[[], str]) -> None:
+        def place(name: str) -> Path:
+            for directory in reversed(Path(name).parents):
+                (top / directory).mkdir(mode=0o755, exist_ok=True)
+            return top / name
+
+        for name, target in self.links.items():
+            place(name).symlink_to(target)
+        for name, text in self.scripts.items():
+            place(name).write_bytes(os.fsencode(text))
+            place(name).chmod(0o755)
+        if self.needs_stub:
+            shutil.copy(os.path.join(make_stub(), "libcuda.so"), place(_STUB))
+        facts = {
+            "format": _FORMAT,
+            "include": self.include_dirs,
+            "lib64": self.library_dirs,
+        }
+        place(FACTS_FILE).write_text(json.dumps(facts))
+
+
+def _distinct(directories: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(map(os.path.realpath, directories)))

@@ -1,0 +1,84 @@
+"""Turn paths that lead into a toolkit view into the real ones.
+
+The cache and the fast path know CUDA's headers by their real paths, and a binary must load after
+its view is gone. Every intercepted call imports this module, so it imports little.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+
+from .._proxies import VIEWS_DIRECTORY, view_containing
+
+FACTS_FILE = "view.json"
+REAL_BIN = "real-bin"
+_SEARCH_FLAG = re.compile(r"(-I|-isystem=?|)(/.*)", re.DOTALL)
+# As in `-Wl,-rpath,DIR`, `-Wl,-rpath -Wl,DIR` and `-Xlinker -rpath -Xlinker DIR`.
+_RUN_PATH = re.compile(r"-(?:rpath|R)(?:[=, ]|-Xlinker|-Wl)*([^\s,]+)")
+_LIBRARY_DIR = re.compile(rf"([^:]*/{VIEWS_DIRECTORY}/[\w-]+)/lib(?:64)?/?(?![^:])")
+
+
+def real_directories(view: str, name: str) -> list[str]:
+    """List the directories behind a view's "include" or "lib64". A deleted view has none."""
+    try:
+        with open(os.path.join(view, FACTS_FILE), encoding="utf-8") as file:
+            return list(json.load(file)[name])
+    except OSError:
+        return []
+
+
+def real_include_dirs(directory: str) -> list[str]:
+    """List the directories that one in a view stands for. Any other stands for itself."""
+    view = view_containing(directory)
+    if view is None:
+        return [directory]
+    top, _, rest = os.path.relpath(directory, view).partition("/")
+    if top != "include":
+        return [os.path.realpath(directory)]
+    inside = (os.path.join(real, rest).rstrip("/") for real in real_directories(view, "include"))
+    return list(filter(os.path.isdir, inside)) or [directory]
+
+
+def with_real_include_dirs(flags: Sequence[str]) -> tuple[str, ...]:
+    """Apply `real_include_dirs` to the directories of `-I` and `-isystem`."""
+    result = []
+    for previous, flag in pairwise(["", *flags]):
+        found = _SEARCH_FLAG.fullmatch(flag)
+        if not (found and (found[1] or previous in ("-I", "-isystem"))):
+            result.append(flag)
+            continue
+        first, *others = real_include_dirs(found[2])
+        result.append(found[1] + first)
+        for directory in others:
+            result += ["-isystem", directory]
+    return tuple(result)
+
+
+def with_real_run_paths(link_flags: Sequence[str]) -> tuple[str, ...]:
+    """Put the real directories in the place of a view's on the loader's search path."""
+
+    def real(found: re.Match[str]) -> str:
+        return ":".join(real_directories(found[1], "lib64")) or found[0]
+
+    result: list[str] = []
+    for flag in link_flags:
+        start = " ".join(result[-2:])  # it may hold the option whose value this flag is
+        for found in reversed(list(_RUN_PATH.finditer(f"{start} {flag}"))):
+            begin, end = (position - len(start) - 1 for position in found.span(1))
+            if begin >= 0:
+                flag = flag[:begin] + _LIBRARY_DIR.sub(real, flag[begin:end]) + flag[end:]
+        result.append(flag)
+    return tuple(result)
+
+
+def real_run_paths(link_flags: Sequence[str]) -> list[str]:
+    """List the directories behind each view that these flags put on the loader's search path."""
+    directories = []
+    for listed in _RUN_PATH.findall(" ".join(link_flags)):
+        for view in filter(None, map(view_containing, listed.split(":"))):
+            directories += real_directories(view, "lib64")
+    return list(dict.fromkeys(directories))
