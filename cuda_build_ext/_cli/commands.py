@@ -14,8 +14,10 @@ from .._build.context import BuildContext, current_context
 from .._cache.store import Store
 from .._environment import exported, read_environment
 from .._errors import BuildError, SettingError
+from .._intercept.main import intercept
 from .._isolation import FETCHED_DIRECTORY
 from .._log import write_message
+from .._proxies import VIEWS_DIRECTORY
 from .._run.command import exec_command
 from .._run.in_place import build_in_place
 from .._run.install import install_and_check
@@ -71,6 +73,13 @@ def run(arguments: argparse.Namespace) -> int:
         fix = "cuda-build-ext run -- pip install --no-build-isolation ."
         raise BuildError("run needs a command", fix=fix)
     return exec_command(arguments.command, arguments.arch, _context_with_options(arguments))
+
+
+def compile_one(arguments: argparse.Namespace) -> int:
+    """Carry out one compiler command. `main` takes a shorter way here after `compile --`."""
+    if not arguments.command:
+        raise BuildError("compile needs a command", fix="cuda-build-ext compile -- nvcc -c a.cu")
+    return intercept(arguments.command)
 
 
 def build(arguments: argparse.Namespace) -> int:
@@ -149,6 +158,7 @@ def cache(arguments: argparse.Namespace) -> int:
     elif arguments.action == "clear":
         store.clear()
         shutil.rmtree(fetched, ignore_errors=True)
+        shutil.rmtree(store.top / VIEWS_DIRECTORY, ignore_errors=True)
         limit = 0
 
     usage = store.usage()

@@ -30,6 +30,7 @@ def make_parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
     _add_install(subparsers)
     _add_run(subparsers)
+    _add_compile(subparsers)
     _add_init(subparsers)
     _add_build(subparsers)
     _add_warm(subparsers)
@@ -102,6 +103,27 @@ def _add_run(subparsers: Subparsers) -> None:
         help="the command to run, and its arguments",
     )
     parser.set_defaults(handler=commands.run)
+
+
+def _add_compile(subparsers: Subparsers) -> None:
+    parser = subparsers.add_parser(
+        "compile",
+        help="run one compiler command with our architectures, cache and fast path",
+        usage="%(prog)s -- COMPILER ARGUMENT...",
+        description=(
+            "Stand in front of nvcc or the C++ compiler in a CMake project or a Makefile, as "
+            "ccache does. A compile of one source goes through cuda-build-ext, which writes the "
+            "object and the depfile. Any other command goes to the compiler untouched."
+        ),
+        epilog="example: %(prog)s -- nvcc -O3 -c axpy.cu -o axpy.o",
+    )
+    parser.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="COMPILER",
+        help="the compiler, and its arguments",
+    )
+    parser.set_defaults(handler=commands.compile_one)
 
 
 def _add_init(subparsers: Subparsers) -> None:
