@@ -26,6 +26,7 @@ from .._errors import BuildError
 from .._files import make_directory
 from .._isolation import FETCHED_DIRECTORY, is_isolated
 from .._settings import Settings
+from .._toolchain.mixed_toolkit import mixed_releases
 from .._toolchain.toolkit_choice import compiler_wheels, install_command
 from .._toolchain.toolkits import Toolkit
 from .._version import Version
@@ -56,7 +57,9 @@ def missing_version(context: BuildContext) -> Version | None:
         return None
     minimum = settings.min_cuda or Version(0)
     if isinstance(found, Toolkit) and found.release.major == wanted.major:
-        if found.release >= minimum and (found.release == wanted or not settings.strict):
+        is_whole = mixed_releases(found, context.framework) is None
+        is_close_enough = found.release == wanted or not settings.strict
+        if found.release >= minimum and is_whole and is_close_enough:
             return None
     needed = max(wanted, minimum)
     if context.users_toolkit is not None or needed.major != wanted.major:

@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
+import shlex
+import sys
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from .._environment import read_environment
+from .._errors import BuildError
+from . import cxx_runtime
 from .cxx_names import TORCH_NAMESPACES, mangled_prefix
+from .elf import Elf, read_elf
+from .system_packages import SYSTEM_PACKAGES
 
-REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir --no-build-isolation PACKAGE"
+# Where the package is known, `_run/reinstall.py` puts its own command in the place of these.
+REINSTALL = "cuda-build-ext install --no-deps PACKAGE"
+REINSTALL_FOR_GPU = "cuda-build-ext install --arch native --no-deps PACKAGE"
 _OR_ANOTHER_VERSION = "or use a newer version of the project, or the torch that it was written for"
 
 
@@ -22,10 +34,10 @@ ANOTHER_TORCH = Diagnosis(
     "it was built for another torch or C++ ABI; pip may be reusing a wheel that it cached",
     REINSTALL,
 )
-OLD_CXX_RUNTIME = Diagnosis(
-    "the libstdc++ that Python loaded, often conda's, is older than the compiler's",
-    "conda install -c conda-forge libstdcxx  (or: export "
-    "LD_PRELOAD=$(g++ -print-file-name=libstdc++.so.6))",
+# A build puts the command for its own torch and toolkit in the place of this fix.
+MIXED_TOOLKIT = Diagnosis(
+    "the toolkit's compiler, tools and headers come from different releases",
+    "cuda-build-ext doctor  (it gives the command that installs them all from one)",
 )
 DISK_FULL = Diagnosis(
     "the disk is full: that of the temporary directory, unless a path above says otherwise",
@@ -61,26 +73,35 @@ _HINTS = {
         "it calls the driver API, and this machine has no NVIDIA driver",
         "load it on a machine with a driver; for Docker, add --gpus all",
     ),
-    r"version .(?:GLIBCXX|CXXABI)_[\d.]+. not found": OLD_CXX_RUNTIME,
     r"no kernel image is available": Diagnosis(
         "the architectures that it was built for don't cover this GPU",
-        f"cuda-build-ext run --arch native -- {REINSTALL}",
+        REINSTALL_FOR_GPU,
     ),
     r"PTX was compiled with an unsupported toolchain": Diagnosis(
         "nvcc is newer than the driver, and no machine code in the binary fits this GPU",
-        f"update the driver, or: cuda-build-ext run --arch native -- {REINSTALL}",
+        f"{REINSTALL_FOR_GPU}  (or: update the driver)",
     ),
-    r"exception specification.*\b(?:cospi|sinpi|rsqrt)f?\b"
-    r"|\b(?:cospi|sinpi|rsqrt)f?\b.*exception specif": Diagnosis(
-        "this toolkit's math headers clash with the C library: glibc 2.41 needs CUDA 13.0, and "
-        "2.42 needs 13.2; another g++ won't help",
-        "use a newer CUDA, or older C headers: conda install -c conda-forge gxx "
-        "sysroot_linux-64=2.28, and export CXX as that compiler",
+    r"Unsupported \.version|CUDA compiler and CUDA toolkit headers are incompatible": MIXED_TOOLKIT,
+    r'no suitable conversion function from "(?:const )?__nv_fp[468]x[24]\w*" to "float"': Diagnosis(
+        "C++20, which torch needs, reads float2(x) as the initialisation of its first member",
+        "write static_cast<float2>(x) in place of float2(x), and likewise for float4",
     ),
-    r"Unsupported \.version": Diagnosis(
-        "ptxas is older than the rest of the toolkit: its wheels come from different releases",
-        'pip install "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]==X.Y.*", with torch\'s CUDA as X.Y',
+    r"error.*\bPFN_cu[A-Za-z0-9]+(?:_v\d)?\b": Diagnosis(
+        "CUDA 13 has the driver's function types only with a version, and has changed some",
+        "write the name that cudaTypedefs.h has, such as PFN_cuMemAdvise_v12020, and ask "
+        "cudaGetDriverEntryPointByVersion for that version",
     ),
+    r"guts::to_string\(.*unsafeGetTensorImpl": Diagnosis(
+        "torch's optimizers now find a parameter's state by its address, not by a string",
+        "write p.unsafeGetTensorImpl() without c10::guts::to_string around it",
+    ),
+    **{
+        rf"[ '](?:{package.headers})(?:: No such file|' file not found)": Diagnosis(
+            f"the project needs the headers of {package.name}, which are not installed",
+            package.install_command,
+        )
+        for package in SYSTEM_PACKAGES
+    },
     r"\bTHC?/TH\w+\.(?:h|cuh)\b.*(?:No such file|not found)"
     r"|\bTH(?:Cuda|Float|Double|Long|Int|Byte)\w*Tensor"
     r"|\bTHC(?:Numerics|DeviceTensor)": Diagnosis(
@@ -150,7 +171,8 @@ _HINTS = {
         "correct the source, or use a torch and a toolkit with CUDA 12",
     ),
     r"\bPython\.h.*(?:No such file|file not found)": Diagnosis(
-        "Python's headers are not installed", "apt install python3-dev"
+        "Python's headers are not installed",
+        "apt install python{}.{}-dev".format(*sys.version_info),
     ),
     r"\bcu(?:blas\w*|sparse|solver\w*)\.h.*(?:No such file|file not found)": Diagnosis(
         "neither the toolkit nor torch's NVIDIA wheels have the math libraries' headers",
@@ -164,16 +186,43 @@ _HINTS = {
         "the compiler ran out of memory", "export MAX_JOBS=1, or raise the memory limit"
     ),
 }
+_MISSING_VERSION = re.compile(
+    r"version .((?:GLIBCXX|CXXABI)_[\d.]+). not found(?: \(required by (.+)\))?"
+)
 
 
 def diagnose(message: str) -> Diagnosis | None:
     """Return the first hint that matches this message, if any."""
     # A template's name can fill megabytes, and every pattern matches near a line's start.
     text = "\n".join(line[:1000] for line in message.splitlines()[:200])
+    missing = _MISSING_VERSION.search(text)
+    if missing:
+        binary = None
+        with contextlib.suppress(OSError, ValueError, BuildError):
+            binary = read_elf(missing[2] or "")
+        needed = binary.versions_needed().get(cxx_runtime.CXX_RUNTIME, []) if binary else []
+        return old_cxx_runtime([missing[1], *needed], binary)
     return next((hint for pattern, hint in _HINTS.items() if re.search(pattern, text)), None)
+
+
+def old_cxx_runtime(versions: Iterable[str], binary: Elf | None) -> Diagnosis:
+    """Explain that Python's libstdc++ lacks some of the symbol versions that a binary needs."""
+    newer = cxx_runtime.find_with(versions, binary, read_environment())
+    fixes = [f"export LD_PRELOAD={shlex.quote(newer)}" if newer else REINSTALL]
+    if os.path.isdir(os.path.join(sys.base_prefix, "conda-meta")):
+        fixes.append("(or: conda install -c conda-forge libstdcxx)")
+    return Diagnosis(
+        "the libstdc++ that Python loaded, often conda's, is older than the compiler's",
+        "  ".join(fixes),
+    )
+
+
+def format_diagnosis(found: Diagnosis) -> str:
+    """Return the lines to add to an error's message."""
+    return f"\n  cause: {found.cause}\n  fix:  {found.fix}"
 
 
 def explanation(message: str) -> str:
     """Return the lines to add to an error at import or launch, or "" if it isn't a known one."""
     found = diagnose(message)
-    return f"\n  cause: {found.cause}\n  fix:  {found.fix}" if found else ""
+    return format_diagnosis(found) if found else ""

@@ -23,10 +23,10 @@ from .._errors import BuildError
 from .._process import run_capture
 from .._toolchain.torch_install import Framework
 from . import cxx_names
+from .cxx_runtime import CXX_RUNTIME
 from .elf import DT_NEEDED, DT_RPATH, DT_RUNPATH, Elf, read_elf
-from .hints import ANOTHER_TORCH, OLD_CXX_RUNTIME, Diagnosis
+from .hints import ANOTHER_TORCH, Diagnosis, old_cxx_runtime
 
-_CXX_RUNTIME = "libstdc++.so.6"
 # Python's own RPATH can bring another libstdc++ than the system's, such as conda's, so a child
 # Python loads it and prints its path.
 _PRINT_CXX_RUNTIME = """
@@ -96,7 +96,7 @@ class Loader:
 
     def find(self, name: str, directories: Sequence[str]) -> str | None:
         """Return the path of a needed library, looking in the framework and `directories` first."""
-        if name == _CXX_RUNTIME and self._cxx_runtime:
+        if name == CXX_RUNTIME and self._cxx_runtime:
             return self._cxx_runtime
         library_path = (self.environment.get("LD_LIBRARY_PATH") or "").split(os.pathsep)
         python_lib = os.path.join(sys.base_prefix, "lib")
@@ -249,7 +249,7 @@ def _linkable_libraries(scope: Scope) -> list[Binary]:
     paths: list[str | None] = []
     for directory in dict.fromkeys([*scope.loader.framework_dirs, *scope.link_dirs]):
         paths += sorted(glob.glob(f"{glob.escape(directory)}/lib*.so*"))
-    paths.append(scope.loader.find(_CXX_RUNTIME, ()))  # which the C compiler's link leaves out
+    paths.append(scope.loader.find(CXX_RUNTIME, ()))  # which the C compiler's link leaves out
     return list(filter(None, map(read_binary, paths)))
 
 
@@ -307,10 +307,10 @@ def _other_cause(symbol: str, scope: Scope, is_just_built: bool) -> Diagnosis:
     if cxx_names.is_in_torch(symbol) and not is_just_built:
         return ANOTHER_TORCH
     if cxx_names.is_in_standard_library(symbol):
-        runtime = read_binary(scope.loader.find(_CXX_RUNTIME, ()))
-        needed = scope.binary.file.versions_needed().get(_CXX_RUNTIME, ())
+        runtime = read_binary(scope.loader.find(CXX_RUNTIME, ()))
+        needed = scope.binary.file.versions_needed().get(CXX_RUNTIME, ())
         if runtime is not None and not runtime.file.versions_defined().issuperset(needed):
-            return OLD_CXX_RUNTIME
+            return old_cxx_runtime(needed, scope.binary.file)
     return _NOT_DEFINED
 
 

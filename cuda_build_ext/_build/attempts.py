@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 
 from .._plan.commands import CompileCommand
 from .repairs.commands import changes_compile
-from .repairs.table import Repair, repairs_for, repairs_named
+from .repairs.matching import repairs_for
+from .repairs.table import Repair, repairs_named
 from .scheduler.step import StepResult
 
 _OWN_STANDARD = "own-standard"  # stored in the cache, among the names of the repairs

@@ -14,13 +14,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from .._binary.hints import DISK_FULL, Diagnosis, diagnose
+from .._binary.hints import DISK_FULL, MIXED_TOOLKIT, Diagnosis, diagnose
 from .._cache.store import Store
 from .._errors import BuildError, CompileError, MachineError
 from .._plan.commands import BuildPlan, CompileCommand
 from .._process import read_text
 from .._toolchain.flags import Trait, values_with
 from . import messages
+from .._toolchain.mixed_toolkit import command_for_one_release
 from .context import BuildContext
 from .diagnostics import MissingHeader, first_error, located_error, missing_header
 from .repair_session import RepairSession
@@ -57,6 +58,8 @@ def compile_error(
         failure = source.last_failure
     notes += _repairs_note(source.attempt.repairs)
     cause = repairs.advice_for_compile(source, failure.output) or _known_cause(failure)
+    if cause is MIXED_TOOLKIT and source.command.toolkit:
+        cause = cause._replace(fix=command_for_one_release(source.command.toolkit, plan.framework))
     header = missing_header(failure.output)
     if header:
         cause = _why_missing(header, source.command, plan) or cause or _not_in_sdist(header, plan)

@@ -16,7 +16,8 @@ from .._plan.commands import CompileCommand
 from .attempts import Attempt
 from .context import BuildContext
 from .repairs.commands import repaired_compile, repaired_link
-from .repairs.table import REPAIRS, Repair, repairs_for
+from .repairs.matching import repairs_for
+from .repairs.table import REPAIRS, Repair
 from .scheduler.step import StepResult
 from .state import ExtensionState, SourceState
 

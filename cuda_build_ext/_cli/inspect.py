@@ -17,6 +17,7 @@ from .._binary.loader import Loader
 from .._build.context import BuildContext, current_context
 from .._errors import BuildError
 from .._log import write_message
+from .._run.reinstall import spelled_out
 from . import layout
 
 Report = dict[str, Any]  # what `--json` prints for one path
@@ -63,6 +64,9 @@ def _examine(artifact: Artifact, context: BuildContext) -> tuple[Report, list[Bu
 
     load_problems = verdict.load_problems(artifact, torch, Loader(context.environment, torch))
     problems = [*load_problems, *verdict.run_problems(artifact, context.gpus, torch)]
+    if not artifact.is_wheel:
+        for problem in problems:
+            problem.fix = spelled_out(problem.fix, next(iter(artifact.libraries)))
     has_device_code = any(library.images for library in artifact.libraries.values())
     runs: bool | None = not problems
     if runs and has_device_code and not context.gpus:

@@ -4,7 +4,7 @@ import pytest
 
 from cuda_build_ext._binary.hints import diagnose
 from cuda_build_ext._build.diagnostics import MissingHeader, distinct, first_error, missing_header
-from cuda_build_ext._build.repairs.table import repairs_for
+from cuda_build_ext._build.repairs.matching import repairs_for
 
 
 def test_warnings_and_quoted_source_are_not_taken_for_the_error():
@@ -52,10 +52,12 @@ def test_a_warning_that_each_pass_prints_is_shown_once():
         ("libstdc++.so.6: version `GLIBCXX_3.4.32' not found (required by x.so)", "conda's"),
         ("CUDA error: no kernel image is available for execution on the device", "cover this GPU"),
         ("the provided PTX was compiled with an unsupported toolchain.", "newer than the driver"),
+        ("a.cpp:1:10: fatal error: 'Eigen/Core' file not found", "headers of Eigen"),
+        ('a.cu(2): error: identifier "PFN_cuCtxCreate" is undefined', "only with a version"),
         (
-            "mathcalls.h(206): error: exception specification is incompatible with that of "
-            'previous function "rsqrt"',
-            "glibc",
+            "a.cpp:9:8: error: no match for 'operator[]'\n"
+            "  9 | state_[c10::guts::to_string(p.unsafeGetTensorImpl())];",
+            "by its address",
         ),
     ],
 )

@@ -62,13 +62,8 @@ def test_both_fixes_for_a_template_kernel_in_another_file_work(project):
         ("#include <THC/THC.h>\n", "THC, an API that torch removed"),
         ("void f() { AT_CHECK(true); }\n", "AT_CHECK, an API that torch removed"),
         ("#include <ATen/LegacyTHFunctionsCUDA.h>\n", "this torch has no such header"),
-        # The clash that a newer glibc has with the toolkit's declaration.
-        (
-            "namespace n { double cospi(double); double cospi(double) noexcept; }\n",
-            "g++ won't help",
-        ),
     ],
-    ids=["THC", "AT_CHECK", "header", "glibc"],
+    ids=["THC", "AT_CHECK", "header"],
 )
 def test_a_known_error_of_a_real_compiler_gets_its_cause(source, cause, project):
     output = project.cuda(source).build(ok=False)

@@ -11,7 +11,7 @@ from installers import install_toolkit, kept_directory
 from projects import Project, call, function, run, section, toolkit
 
 from cuda_build_ext._build.repairs import driver_typedefs
-from cuda_build_ext._build.repairs.table import repairs_for
+from cuda_build_ext._build.repairs.matching import repairs_for
 
 ON = {"CUDA_BUILD_EXT_REPAIR": "1"}
 integration, slow = pytest.mark.integration, pytest.mark.slow
