@@ -39,7 +39,7 @@ SYSTEM_PACKAGES = (
     SystemPackage("Boost", r"boost/[\w/]+\.hpp", "libboost-dev", "libboost-headers"),
     SystemPackage("GLM", r"glm/[\w/]+\.hpp", "libglm-dev", "glm"),
     SystemPackage("CGAL", r"CGAL/[\w/]+\.h", "libcgal-dev", "cgal-cpp"),
-    SystemPackage("OpenCV", r"opencv2/[\w/]+\.h(?:pp)?", "libopencv-dev", "libopencv", "opencv4"),
+    SystemPackage("OpenCV", r"opencv2/[\w/]+\.h(?:pp)?", "libopencv-dev", "libopencv=4", "opencv4"),
     SystemPackage("OpenBLAS", r"cblas\.h", "libopenblas-dev", "openblas"),
     SystemPackage("TBB", r"tbb/\w+\.h", "libtbb-dev", "tbb-devel"),
     SystemPackage("glog", r"glog/logging\.h", "libgoogle-glog-dev", "glog"),
