@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from ._build.context import BuildContext
+from ._build.coverage import LeftOutError, check_build
 from ._build.engine import execute
 from ._build.planning import plan_extension
 from ._build.pool import Building, Slot, run_alone
@@ -23,14 +24,18 @@ def build(request: BuildRequest, context: BuildContext) -> BuildSummary:
     names = ", ".join(spec.name for spec in request.specs)
     building = partial(carry_out, planned, context)
     summary = run_alone(names, building, context.budget(request.jobs), context.reporter)
-    summary.failed.update(skipped)
+    for name, error in skipped.items():
+        if isinstance(error, LeftOutError):
+            summary.left_out[name] = error.summary
+        else:
+            summary.failed[name] = error
     if context.settings.report:
         summary.append_to(context.settings.report, context.reporter)
     return summary
 
 
 def plan(request: BuildRequest, context: BuildContext) -> tuple[BuildPlan, dict[str, BuildError]]:
-    """Return the plan, and the error of each optional extension that had to be left out of it."""
+    """Return the plan, and why each optional or unsupported extension is missing from it."""
     if context.cache_warning is not None:
         context.reporter.warn(context.cache_warning)
     extensions = []
@@ -39,9 +44,11 @@ def plan(request: BuildRequest, context: BuildContext) -> tuple[BuildPlan, dict[
         try:
             extensions.append(plan_extension(spec, request.root, context))
         except BuildError as error:
-            if not spec.optional:
+            if not (spec.optional or isinstance(error, LeftOutError)):
                 raise
             skipped[spec.name] = error
+    left_out = {name: str(why) for name, why in skipped.items() if isinstance(why, LeftOutError)}
+    check_build(request, {each.name: each.architectures for each in extensions}, left_out, context)
     planned = BuildPlan(
         request.root,
         tuple(extensions),

@@ -21,12 +21,17 @@ from cuda_build_ext._cache.link_scan import parse_link_trace
 from cuda_build_ext._cache.source_scan import scan_code
 from cuda_build_ext._errors import BuildError
 from cuda_build_ext._resources.import_check import mismatch
-from cuda_build_ext._toolchain.architecture_choice import ArchitectureChooser, named_in_flags
+from cuda_build_ext._toolchain.architecture_choice import (
+    ArchitectureChooser,
+    Lists,
+    NamedList,
+    SourceNeeds,
+)
+from cuda_build_ext._toolchain.architecture_resolver import ArchitectureResolver
 from cuda_build_ext._toolchain.architectures import ArchList, format_list
-from cuda_build_ext._toolchain.flags import parse_nvcc_args
 from cuda_build_ext._toolchain.toolkits import parse_version_output
 
-CHOOSER = ArchitectureChooser(fakes.toolkit("13.0"), fakes.torch(), list, fakes.Transcript())
+RESOLVER = ArchitectureResolver(fakes.toolkit("13.0"), fakes.torch(), list, fakes.Transcript())
 RECORD = BuildRecord("2.14.1+cu130", "13.0", "13.0", True, None, {"a._C": "8.0"}, "abc").to_json()
 
 
@@ -63,7 +68,7 @@ def real(tmp_path_factory):
 @given(soup(*"8.0 90 12.0 10 0 sm_ compute_ a f +PTX ; , ( ) all native Ada -real .".split(), " "))
 def test_architecture_lists(text):
     with survives(BuildError):
-        archs = CHOOSER.from_list(text, "the list").archs
+        archs = RESOLVER.from_list(text, "the list").archs
         assert ArchList.parse(format_list(archs)).archs == archs
 
 
@@ -75,10 +80,10 @@ def test_architecture_lists(text):
     )
 )
 def test_architecture_flags(flags):
-    with survives(BuildError):
-        assert CHOOSER.choose(parse_nvcc_args(flags), None).flags
-    with survives(BuildError):
-        assert CHOOSER.overridden(named_in_flags(parse_nvcc_args(flags)), "8.6").archs
+    user = NamedList("8.6", "a list")
+    for lists in (Lists(), Lists(user), Lists(user, is_forced=True)):
+        with survives(BuildError):
+            assert ArchitectureChooser(RESOLVER, lists).choose(SourceNeeds(tuple(flags))).flags
 
 
 @fuzz

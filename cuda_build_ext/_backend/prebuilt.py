@@ -16,16 +16,20 @@ from pathlib import Path
 from packaging.tags import sys_tags
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import Version
+from setuptools import Extension
 
 from .._binary import import_check
 from .._binary.build_record import RECORD_FILE, read_records
+from .._build.context import BuildContext
+from .._build.coverage import source_needs
 from .._errors import BuildError, SettingError
 from .._files import file_digest, publish
-from .._request import uses_cuda
+from .._request import ExtensionSpec, uses_cuda
 from .._setuptools.extension import declaration_of
 from .._setuptools.source_files import all_flags
-from .._toolchain.architecture_choice import names_architectures
-from .._toolchain.architectures import Arch, ArchList, can_run, format_list
+from .._setuptools.translate import with_source_tables
+from .._toolchain.architecture_choice import SourceNeeds, why_ruled_out
+from .._toolchain.architectures import Arch, ArchList, any_can_run, canonical, format_list
 from .._toolchain.torch_install import Framework
 from . import metadata
 from .project import Project
@@ -174,14 +178,17 @@ def _check(wheel: Path, sources: SourceHash, project: Project, torch: Framework)
     _check_sources(wheel, sources)
     if project.context.settings.manylinux and "manylinux" not in wheel.name:
         raise BuildError("it has no manylinux tag")
+    has_code = []
     for extension in project.extensions:
-        if extension.name not in record.targets:
+        if extension.name not in record.targets and not declaration_of(extension).supported_archs:
             raise BuildError(f"it lacks {extension.name}")
-        # Architectures that the project itself names are part of the hash.
-        has_own = declaration_of(extension).archs or names_architectures(all_flags(extension))
-        if uses_cuda(extension.sources) and not has_own:
-            built = ArchList.parse(record.targets[extension.name]).archs
-            _check_architectures(built, project, torch)
+        listed = record.targets.get(extension.name)
+        if listed is None or uses_cuda(extension.sources):
+            built = ArchList.parse(listed).archs if listed else ()
+            for needs in _source_needs(extension, project.context):
+                has_code.append(_check_architectures(built, needs, project.context))
+    if has_code and not any(has_code):
+        raise BuildError("the project supports none of the wanted architectures")
 
 
 def _check_sources(wheel: Path, sources: SourceHash) -> None:
@@ -214,20 +221,41 @@ def _read_from_dist_info(wheel: Path, name: str) -> bytes | None:
     return None
 
 
-def _check_architectures(built: tuple[Arch, ...], project: Project, torch: Framework) -> None:
-    """Raise `BuildError` unless a wheel covers the architectures that the user named.
+def _source_needs(extension: Extension, context: BuildContext) -> set[SourceNeeds]:
+    """Return what the project says about the architectures of an extension's sources."""
+    flags = tuple(all_flags(extension, "nvcc"))
+    spec = ExtensionSpec(extension.name, "", tuple(map(str, extension.sources)), nvcc_flags=flags)
+    return set(source_needs(with_source_tables(spec, extension, context)).values())
 
-    If the user named none, it must run on the visible GPUs, or else on all that torch supports.
+
+def _check_architectures(
+    built: tuple[Arch, ...], needs: SourceNeeds, context: BuildContext
+) -> bool:
+    """Raise `BuildError` unless a wheel has all that a build here would give a source.
+
+    Return whether the source is of use on a wanted GPU. No toolkit is asked, as there may be none.
     """
-    context = project.context
-    requested = context.requested_architectures
-    wanted = ArchList.parse(requested[0] if requested else "native")
-    if set(wanted.keywords) - {"native"}:
-        raise BuildError(f"only nvcc can tell what {wanted.keywords[0]} stands for")
-    missing = [arch for arch in wanted.named if arch.with_ptx() not in built and arch not in built]
-    if wanted.keywords:
-        for gpu in [gpu.arch for gpu in context.gpus] or torch.archs:
-            if not any(can_run(arch, gpu) for arch in built):
-                missing.append(gpu)
+    lists = context.architecture_lists
+    pins = needs.pins(lists)
+    typed = ArchList.parse(lists.user.text if lists.user else "native")
+    if set(typed.keywords) - {"native"}:
+        raise BuildError(f"only nvcc can tell what {typed.keywords[0]} stands for")
+    wanted = typed.named
+    if typed.keywords and context.gpus and (lists.user or not lists.is_portable):
+        wanted += [gpu.arch for gpu in context.gpus]
+    elif typed.keywords and not pins:
+        wanted += context.torch.archs
+    allowed = [gpu for gpu in wanted if not why_ruled_out(gpu, pins, needs.supported)]
+    missing = []
+    for gpu in allowed:
+        fitting = [arch for arch in built if arch in needs.supported.candidates(arch, gpu)]
+        if not any_can_run(fitting, gpu):
+            missing.append(gpu)
+    # Other pins are part of the wheel's hash, and this list may have given way to the builder's.
+    if not needs.supported.text and needs.pinned_list(lists) == lists.project:
+        exact = pins if lists.project else ([] if pins else typed.named)
+        missing += [arch for arch in exact if arch.with_ptx() not in built and arch not in built]
     if missing:
-        raise BuildError(f"it was built for {format_list(built)}, and not {format_list(missing)}")
+        has = format_list(built) or "no GPU"
+        raise BuildError(f"it was built for {has}, and not {format_list(canonical(missing))}")
+    return bool(allowed or not wanted)

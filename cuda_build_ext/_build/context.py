@@ -20,11 +20,9 @@ from .._log import Reporter, reporter_for
 from .._settings import Settings, read_settings
 from .._stderr_forwarding import stream_of_run
 from .._toolchain import compilers, gpus, toolkits, torch_install
-from .._toolchain.architecture_choice import (
-    ArchitectureChooser,
-    Architectures,
-    architectures_for_flags,
-)
+from .._toolchain.architecture_choice import ArchitectureChooser, Lists, SourceNeeds
+from .._toolchain.architecture_resolver import ArchitectureResolver
+from .._toolchain.architectures import Architectures
 from .._toolchain.compiler_choice import CompilerChooser
 from .._toolchain.compilers import Unusable
 from .._toolchain.gpus import Gpu
@@ -55,6 +53,8 @@ class BuildContext:
     cache_warning: str | None = None  # why the cache is off, for a build to print
     # Directories with the compiler wheels that we have fetched. They come before `sys.path`.
     fetched_sites: tuple[str, ...] = field(default_factory=_fetched_sites.get)
+    has_projects_archs: bool = False  # the project, and not its user, gave the setting `archs`
+    is_for_publishing: bool = False  # the wheel is for other machines, whatever GPUs this one has
 
     @property
     def torch(self) -> Framework:
@@ -126,10 +126,22 @@ class BuildContext:
         yield permissions.private_directory()
 
     @property
-    def architecture_chooser(self) -> ArchitectureChooser:
-        return ArchitectureChooser(
+    def architecture_resolver(self) -> ArchitectureResolver:
+        return ArchitectureResolver(
             self.toolkit, self.framework, lambda: self.gpus, self.reporter, self.settings.strict
         )
+
+    @property
+    def architecture_lists(self) -> Lists:
+        """The user's and the project's lists of architectures."""
+        lists = Lists.read(
+            self.environment, self.settings, is_projects_setting=self.has_projects_archs
+        )
+        return replace(lists, is_portable=self.is_for_publishing)
+
+    @property
+    def architecture_chooser(self) -> ArchitectureChooser:
+        return ArchitectureChooser(self.architecture_resolver, self.architecture_lists)
 
     @property
     def requested_architectures(self) -> tuple[str, str] | None:
@@ -138,9 +150,7 @@ class BuildContext:
 
     def architectures(self, nvcc_flags: Sequence[str] = ()) -> Architectures:
         """Return the architectures to build for, for a source with these flags."""
-        return architectures_for_flags(
-            nvcc_flags, self.architecture_chooser, self.environment, self.settings
-        )
+        return self.architecture_chooser.choose(SourceNeeds(tuple(nvcc_flags)))
 
     def budget(self, jobs: int | None = None) -> Budget:
         """Return the CPUs and memory that are free now, with the user's limits."""
@@ -217,4 +227,13 @@ def current_context(
     )
     settings, cache_warning = permissions.without_unsafe_cache(settings)
     torch = installed_torch(environment, settings)
-    return BuildContext(environment, settings, reporter, torch, cache_warning=cache_warning)
+    from_installer = _from_installer.get()
+    return BuildContext(
+        environment,
+        settings,
+        reporter,
+        torch,
+        cache_warning=cache_warning,
+        has_projects_archs="archs" not in (from_installer or {}),
+        is_for_publishing=settings.manylinux and from_installer is not None,
+    )

@@ -15,7 +15,8 @@ from .._environment import Environment
 from .._errors import BuildError
 from .._files import publish, temporary_directory
 from .._plan.commands import BuildPlan, ExtensionPlan
-from . import attempts, diagnostics, failures
+from . import added_architectures, attempts, diagnostics, failures
+from .added_architectures import Trial
 from .attempts import Attempt
 from .cache_session import CacheSession
 from .context import BuildContext
@@ -336,6 +337,10 @@ class _Build:
                 self._on_linked(owner, result)
             else:
                 self._on_link_failure(owner, result)
+        elif owner.trial:
+            owner.trial.record(step)
+            if owner.trial.is_over:
+                self._on_trial_over(owner, owner.trial)
         elif not step.succeeded:
             self._on_compile_failure(owner, result)
         elif result.follow_up:
@@ -372,7 +377,8 @@ class _Build:
             error = failures.compile_error(
                 source, failure, self._plan, self._repairs, self._context
             )
-            self._give_up(state, error)
+            if failure.was_killed or not self._start_trial(source, error):
+                self._give_up(state, error)
         elif attempt.uses_launcher != failed.uses_launcher:
             self._drop_launcher(failure)
         else:
@@ -381,6 +387,40 @@ class _Build:
                 self._note_fallback(source, failure)
             self._try_again({source: attempt})
             self._fetch_or_link(state)
+
+    def _start_trial(self, source: SourceState, error: BuildError) -> bool:
+        """Look for an added architecture that is to blame. Return False if none could be spared."""
+        chosen = source.extension.architectures.get(source.command.source)
+        if chosen is None or not chosen.added:
+            return False
+        added_architectures.add_note(error, chosen)
+        self._cancel(source)
+        source.start_attempt(source.attempt, source.command)
+        source.trial = Trial.start(error, source.command, chosen, source.directory, self._context)
+        if source.trial:
+            self._schedule({source: CompileSteps(tuple(source.trial.steps))})
+        return source.trial is not None
+
+    def _on_trial_over(self, failed: SourceState, trial: Trial) -> None:
+        """Start an extension again without the architectures that a trial blames, or give up."""
+        state = self._extensions[failed.extension.name]
+        extension = added_architectures.narrowed(state.extension, trial.culprits)
+        if extension is None:
+            self._give_up(state, trial.error)
+            return
+        for arch, error in trial.culprits.items():
+            self._reporter.warn(
+                f"no code in {extension.name} for {arch.with_ptx(False)}, which the project "
+                f"doesn't name, and for which {failed.command.source} doesn't compile: {error}"
+            )
+        state.extension = extension
+        next_attempts = {}
+        for source, command in zip(state.sources, extension.compiles, strict=True):
+            source.extension = extension
+            if command != source.attempt.planned:
+                next_attempts[source] = replace(source.attempt.with_repairs(()), planned=command)
+        self._try_again(next_attempts)
+        self._fetch_or_link(state)
 
     def _drop_launcher(self, failure: StepResult) -> None:
         """Start every unfinished source again without the launcher, which would fail them all."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,17 +15,21 @@ from .._plan.planner import Choices, Libraries, Planner
 from .._plan.project_flags import with_settings
 from .._request import ExtensionSpec
 from .._toolchain import nvidia_libraries, toolkits
-from .._toolchain.architecture_choice import architectures_by_source
+from .._toolchain.architectures import Architectures
 from .._toolchain.compilers import Compiler
 from .._toolchain.flags import parse_gcc_args
 from .._toolchain.nvidia_libraries import LibraryWheel
 from .._toolchain.view_paths import real_include_dirs, with_real_include_dirs, with_real_run_paths
 from .context import BuildContext
+from .coverage import select_sources
 from .failures import with_submodule_cause
 
 
 def plan_extension(spec: ExtensionSpec, root: str, context: BuildContext) -> ExtensionPlan:
-    """Work out the compile and link commands of one extension. Its paths start at `root`."""
+    """Work out the compile and link commands of one extension. Its paths start at `root`.
+
+    Raises `LeftOutError` if it supports none of the wanted architectures.
+    """
     framework = context.torch if spec.uses_framework else None
     if sys.getfilesystemencoding() == "ascii":
         fields = {name: _as_utf8_bytes(value) for name, value in vars(spec).items()}
@@ -36,7 +40,9 @@ def plan_extension(spec: ExtensionSpec, root: str, context: BuildContext) -> Ext
             summary = f"{spec.name}: the source {source} does not exist"
             raise with_submodule_cause(BuildError(summary, f"looked in: {root}"), [path])
     spec = _without_views(spec)
-    choices = _choose_tools(spec, root, context)
+    selection = select_sources(spec, context)
+    spec = selection.spec
+    choices = _choose_tools(spec, selection.architectures, root, context)
     cuda_version = choices.toolkit.release if choices.toolkit else None
     spec = with_settings(spec, context.settings, cuda_version)
     environment, reporter = context.environment, context.reporter
@@ -62,22 +68,24 @@ def _without_views(spec: ExtensionSpec) -> ExtensionSpec:
         include_dirs=tuple(real for each in spec.include_dirs for real in real_include_dirs(each)),
         cxx_flags=with_real_include_dirs(spec.cxx_flags),
         nvcc_flags=with_real_include_dirs(spec.nvcc_flags),
+        source_flags=tuple((name, with_real_include_dirs(own)) for name, own in spec.source_flags),
         link_flags=with_real_run_paths(spec.link_flags),
     )
 
 
-def _choose_tools(spec: ExtensionSpec, root: str, context: BuildContext) -> Choices:
-    """Pick the toolkit, the compilers, the architectures and the libraries of one extension."""
+def _choose_tools(
+    spec: ExtensionSpec,
+    architectures: Mapping[str, Architectures],
+    root: str,
+    context: BuildContext,
+) -> Choices:
+    """Pick the toolkit, the compilers and the libraries of one extension."""
     framework, compilers = context.framework, context.compiler_chooser
     standard = framework.cxx_standard if framework and spec.uses_framework else 11
     toolkit = context.toolkit if spec.needs_toolkit else None
     host = None
-    architectures = {}
     if spec.has_cuda_sources:
         host = compilers.host(spec.nvcc_flags, context.toolkit, standard)
-        architectures = architectures_by_source(
-            spec, context.architecture_chooser, context.environment, context.settings
-        )
     has_c = not spec.uses_framework and any(source.endswith(".c") for source in spec.sources)
     cxx = compilers.cxx(host, standard)
     return Choices(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .._cache.keys import Key
 from .._plan.commands import CompileCommand, ExtensionPlan
+from .added_architectures import Trial
 from .attempts import Attempt
 from .compile import OBJECT
 from .repairs.table import Repair
@@ -29,6 +30,7 @@ class SourceState:
     steps: list[Step] = field(default_factory=list)  # all those of the current attempt
     latest_steps: CompileSteps = field(default_factory=lambda: CompileSteps(()))
     last_failure: StepResult | None = None  # the failure that led to the current attempt
+    trial: Trial | None = None  # set while its steps look for the architecture that it fails for
     why_plain: str = ""  # why the build's preferred strategy isn't used
 
     def __post_init__(self) -> None:
@@ -55,6 +57,7 @@ class SourceState:
         self.attempt = attempt
         self.command = command
         self.has_object = False
+        self.trial = None
         self.steps = []
         self.latest_steps = CompileSteps(())
         # A launcher's server may still be writing into the old directory.

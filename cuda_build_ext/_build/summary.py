@@ -55,6 +55,7 @@ class BuildSummary:
     # The files that were read for each object, where the plan only compiles.
     inputs: dict[str, list[str]] = field(default_factory=dict)
     failed: dict[str, BuildError] = field(default_factory=dict)  # only optional ones
+    left_out: dict[str, str] = field(default_factory=dict)  # why each unsupported one wasn't built
     sources: list[SourceResult] = field(default_factory=list)
     binaries: list[BinaryResult] = field(default_factory=list)
 
@@ -98,6 +99,7 @@ class BuildSummary:
             "sources": [asdict(result) for result in self.sources],
             "binaries": [asdict(result) for result in self.binaries],
             "failed": sorted(self.failed),
+            "left_out": sorted(self.left_out),
         }
         try:
             Path(path).parent.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from .._build.context import BuildContext
+from .._build.coverage import report
 from .._jit.machine import Capability
 from .._log import Reporter
 from .._request import is_cuda_source
@@ -21,6 +22,9 @@ from .._toolchain.flags import is_relocatable, parse_nvcc_args, to_arguments, us
 from .._toolchain.gpus import Gpu
 from . import outputs
 from .session import Surroundings, read_surroundings
+
+# Messages name no source, so that one line stands for all the calls that it is true of.
+SUBJECT = "some sources"
 
 
 def context_for(
@@ -80,7 +84,7 @@ def retargeted(nvcc: str, arguments: Sequence[str], *, only_removed: bool) -> li
         has_source = any(map(is_cuda_source, inputs)) or "cu" in inputs  # as in `-x cu`
         chosen = choose(arguments, context, has_source=has_source, is_proxied=True)
         if chosen and has_source:
-            surroundings.reporter.info(f"architectures {chosen}")
+            report(SUBJECT, chosen, surroundings.reporter)
         if "-o" in arguments[:-1]:
             outputs.remember(arguments[arguments.index("-o") + 1], surroundings)
     given = to_arguments(option for option in options if option.name in ARCH_OPTIONS)

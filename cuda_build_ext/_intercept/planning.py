@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .. import _pipeline as pipeline
 from .._build.context import BuildContext, installed_torch
+from .._build.coverage import report
 from .._build.pool import run_alone
 from .._build.scheduler.shared_slots import SharedSlots
 from .._build.summary import BuildSummary
@@ -31,6 +32,7 @@ from .._process import run_capture
 from .._request import ExtensionSpec
 from .._toolchain import torch_install
 from .._toolchain.architecture_flags import codes_in, without_architectures
+from .._toolchain.architectures import Architectures
 from .._toolchain.compilers import Compiler
 from .._toolchain.flags import Trait, is_relocatable, parse_nvcc_args, to_arguments, values_with
 from .._toolchain.toolkit_choice import check_match, install_command
@@ -64,7 +66,7 @@ def compile_by_pipeline(
     compiler = _host_compiler(call, torch, context)
     if compiler is None:
         return None
-    command = _command(call, compiler, torch, temporary, context, is_proxied=is_proxied)
+    command, chosen = _command(call, compiler, torch, temporary, context, is_proxied=is_proxied)
     from_planning = list(reporter.messages)
 
     # The name tells apart the file-local symbols of objects that are linked together.
@@ -73,6 +75,9 @@ def compile_by_pipeline(
         made = os.path.join(directory, "object.o")
         link = LinkCommand(compiler, (), ())
         extension = ExtensionPlan(name, made, (command,), link, command.toolkit)
+        # Relocatable code can't go without an added architecture, which its link will ask for.
+        if chosen and not is_relocatable(command.options):
+            extension = replace(extension, architectures={command.source: chosen})
         force = surroundings.session.force
         plan = BuildPlan(root, (extension,), torch, force, is_partial=True, only_compiles=True)
         try:
@@ -84,12 +89,13 @@ def compile_by_pipeline(
     (result,) = summary.sources
     if "verified" in result.events and surroundings.session.directory:
         Path(surroundings.session.directory, VERIFIED_FILE).touch()
-    repaired = [each for each in reporter.messages if each[1].startswith("repaired ")]
+    later = reporter.messages[len(from_planning) :]
+    changes = [each for each in later if each[1].startswith(("repaired ", "no code in "))]
     return Compiled(
         data,
         inputs=_for_depfile(call, command, summary.inputs[name], context),
         output=reporter.output,
-        messages=[*from_planning, *repaired],
+        messages=[*from_planning, *changes],
         repairs=list(result.repairs),
         tools=list(dict.fromkeys([call.compiler, compiler.path])),
         # Such an object names this directory, which the call's key doesn't.
@@ -162,8 +168,9 @@ def _command(
     context: BuildContext,
     *,
     is_proxied: bool,
-) -> CompileCommand:
-    """Return the call's own command, with our architectures, C++ standard and settings."""
+) -> tuple[CompileCommand, Architectures | None]:
+    """Return the call's command with our C++ standard and settings, and its architectures."""
+    chosen = None
     toolkit = context.toolkit if call.is_cuda else None
     spec = ExtensionSpec("", "", (), cxx_flags=call.flags, nvcc_flags=call.flags if toolkit else ())
     spec = with_settings(spec, context.settings, toolkit.release if toolkit else None)
@@ -176,7 +183,7 @@ def _command(
             check_match(toolkit, torch, fix, context.reporter, strict=strict)
         chosen = architectures.choose(flags, context, has_source=True, is_proxied=is_proxied)
         if chosen:
-            context.reporter.info(f"architectures {chosen}")
+            report(architectures.SUBJECT, chosen, context.reporter)
             flags = [*without_architectures(flags), *chosen.flags]
         others = (option for option in parse_nvcc_args(flags) if option.name != "-ccbin")
         flags = [*to_arguments(others), "-ccbin", compiler.path]
@@ -188,7 +195,9 @@ def _command(
         architecture_count=len({code.arch for code in codes_in(flags)}) or 1,
         directory=os.getcwd(),
     )
-    return _with_torchs_standard(command, torch, context) if torch else command
+    if torch:
+        command = _with_torchs_standard(command, torch, context)
+    return command, chosen
 
 
 def _missing_headers(call: CompileCall, torch: Framework | None) -> list[str]:

@@ -8,15 +8,15 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from .._binary.build_record import BuildRecord
 from .._isolation import isolated_root
 from .._log import Reporter
-from .._toolchain.architectures import Arch
+from .._toolchain.architectures import Arch, Architectures
 from .._toolchain.compilers import Compiler
 from .._toolchain.flags import (
     FORWARDED_TO_HOST,
@@ -93,6 +93,8 @@ class ExtensionPlan:
     repairs: tuple[str, ...] = ()  # the names of the repairs that it needed
     record: BuildRecord | None = None  # embedded in the binary, if that uses torch
     is_module: bool = False  # Python should be able to import it
+    # How the architectures of each CUDA source were chosen, by the `source` of its command.
+    architectures: Mapping[str, Architectures] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

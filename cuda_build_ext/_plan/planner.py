@@ -101,6 +101,10 @@ class Planner:
             optional=self.spec.optional,
             record=self._record(),
             is_module=self.spec.is_module,
+            architectures={
+                local_path(source, self.root): chosen
+                for source, chosen in self.choices.architectures.items()
+            },
         )
 
     def _record(self) -> BuildRecord | None:

@@ -14,7 +14,7 @@ from .._build.context import BuildContext
 from .._errors import BuildError
 from .._log import Reporter
 from .._settings import variable_of
-from .._toolchain.architecture_choice import ArchitectureChooser
+from .._toolchain.architecture_resolver import ArchitectureResolver
 from .._toolchain.architectures import Arch, ArchList, canonical, format_list
 from .._toolchain.gpus import Gpu
 
@@ -37,35 +37,35 @@ def choose(arch: str | None, options: Mapping[str, str], context: BuildContext) 
 
     `options` are the settings that the command has after `-C`.
     """
-    chooser = _chooser(context)
+    resolver = _resolver(context)
     if arch is not None and arch.strip().lower() == PROJECT:
         wanted = Wanted(reason=f"--arch {PROJECT}")
     elif arch is not None:
-        wanted = _explicit(arch, "--arch", chooser)
+        wanted = _explicit(arch, "--arch", resolver)
     elif forced := context.environment.get(variable_of("force-archs")):
-        wanted = _explicit(forced, variable_of("force-archs"), chooser)
+        wanted = _explicit(forced, variable_of("force-archs"), resolver)
     elif forced := options.get("force-archs"):
-        wanted = _explicit(forced, "-C force-archs", chooser)
+        wanted = _explicit(forced, "-C force-archs", resolver)
     else:
-        wanted = _by_default(options.get("archs"), chooser, context) if chooser else Wanted()
-    if chooser:
+        wanted = _by_default(options.get("archs"), resolver, context) if resolver else Wanted()
+    if resolver:
         chosen = format_list(wanted.archs) or "the project's own architectures"
         context.reporter.notice(f"building for {chosen} ({wanted.reason})")
     return wanted
 
 
-def _chooser(context: BuildContext) -> ArchitectureChooser | None:
+def _resolver(context: BuildContext) -> ArchitectureResolver | None:
     """Return None if no toolkit fits. A build says so, and wheels can be installed without one."""
     try:
-        chooser = replace(context, reporter=Reporter(lambda text: None)).architecture_chooser
+        resolver = replace(context, reporter=Reporter(lambda text: None)).architecture_resolver
     except BuildError:
         return None
-    return replace(chooser, gpus=lambda: context.gpus, reporter=context.reporter)
+    return replace(resolver, gpus=lambda: context.gpus, reporter=context.reporter)
 
 
-def _explicit(text: str, origin: str, chooser: ArchitectureChooser | None) -> Wanted:
-    if chooser:
-        archs = chooser.from_list(text, origin).archs
+def _explicit(text: str, origin: str, resolver: ArchitectureResolver | None) -> Wanted:
+    if resolver:
+        archs = resolver.from_list(text, origin).archs
     elif (given := ArchList.parse(text)).keywords:
         raise BuildError(
             f"{origin} {text} needs a CUDA toolkit that fits torch, and there is none",
@@ -76,7 +76,9 @@ def _explicit(text: str, origin: str, chooser: ArchitectureChooser | None) -> Wa
     return Wanted(archs, f"from {origin}", is_explicit=True)
 
 
-def _by_default(setting: str | None, chooser: ArchitectureChooser, context: BuildContext) -> Wanted:
+def _by_default(
+    setting: str | None, resolver: ArchitectureResolver, context: BuildContext
+) -> Wanted:
     if listed := context.environment.arch_list(setting):
         text, origin = listed
         reason = f"from {origin}"
@@ -86,7 +88,7 @@ def _by_default(setting: str | None, chooser: ArchitectureChooser, context: Buil
     else:
         return Wanted(reason="no GPU is visible; to build less, name yours, as in --arch 9.0")
     try:
-        archs = chooser.from_list(text, origin).archs
+        archs = resolver.from_list(text, origin).archs
     except BuildError as error:  # only a build that needs the list should fail for it
         return Wanted(reason=error.summary)
     return Wanted(archs, f"{reason}; --arch {PROJECT} keeps the project's own list")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -21,19 +21,22 @@ from setuptools.extension import Library
 
 from .. import _pipeline as pipeline
 from .._build.context import BuildContext, current_context
+from .._build.coverage import LeftOutError, check_build, why_useless
 from .._build.summary import nothing_to_verify
 from .._cache.manifest import Manifest
 from .._environment import exported
 from .._errors import BuildError, NothingToVerifyError
 from .._plan.commands import ExtensionPlan
-from .._request import BuildRequest, ExtensionSpec
+from .._request import BuildRequest, ExtensionSpec, uses_cuda
 from .._settings import Settings
 from .._settings.tables import key_names, unknown_key
 from .._signals import propagating_handler_errors
-from . import declarations, interception, torch_changes, torch_fallback
+from .._toolchain.architectures import Architectures, canonical
+from . import declarations, interception, torch_architectures, torch_changes, torch_fallback
 from .compiler_changes import CompilerWatch
 from .editable import EditableInstall
 from .generate import generate_all
+from .python_modules import LeftOut
 from .source_files import project_files
 from .torch_fallback import BuilderChanges, ExtensionQueue
 from .translate import CallRecorder, to_spec, with_dependencies
@@ -92,6 +95,7 @@ class BuildExtension(EditableInstall, build_ext):
         self.built: dict[str, ExtensionPlan | None] = {}  # None if another builder compiled it
         self.manifests: dict[str, list[Manifest] | None] = {}  # None if the cache made none
         self.failures: dict[str, str] = {}  # the errors of optional extensions
+        self._useless: set[str] = set()  # the extensions that have no code for any wanted GPU
         super().__init__(*args, **kwargs)
         if self._settings.get("debug"):  # other builders obey only setuptools' option of this name
             self.debug = True
@@ -197,6 +201,7 @@ class BuildExtension(EditableInstall, build_ext):
             if not self._overrides_build_extension and not self.shlibs:
                 with self._recording_inputs(self.extensions):
                     self._build(self.extensions)
+                self.drop_left_out()
                 self._require_verified()
                 return
             # The override may use each file as soon as its call to super() returns.
@@ -206,6 +211,7 @@ class BuildExtension(EditableInstall, build_ext):
                     self._queue.run()
             finally:
                 self._queue = None
+            self.drop_left_out()
             self._require_verified()
 
     def _require_verified(self) -> None:
@@ -233,7 +239,7 @@ class BuildExtension(EditableInstall, build_ext):
         """List the sources and their headers, so that an sdist is complete."""
         self.check_extensions_list(self.extensions)
         files = [path for path in super().get_source_files() if not os.path.isabs(path)]
-        for extension in self.extensions:
+        for extension in self.all_extensions:
             files += project_files(extension)
         return list(dict.fromkeys(files))
 
@@ -259,8 +265,10 @@ class BuildExtension(EditableInstall, build_ext):
         if self._queue and self._queue.build_on_thread:
             for given in extensions:
                 with self._unless_optional(given):
-                    self._queue.build_on_thread(given)
-                    self.built[given.name] = None
+                    selected = self._select_for_torch(given, is_patched=True)
+                    if selected:
+                        self._queue.build_on_thread(selected)
+                        self.built[given.name] = None
             return
         in_torch = torch_changes.find_changes()
         is_other_platform = torch_fallback.is_needed(self.extensions, self.context)
@@ -268,17 +276,58 @@ class BuildExtension(EditableInstall, build_ext):
         for given in extensions:
             with self._unless_optional(given):
                 extension = with_dependencies(given, self.context)
-                if is_other_platform:
-                    self.delegate_to_torch(extension, BuilderChanges())
-                    continue
-                changes = BuilderChanges.find(self, extension, self._watch, in_torch.patches)
-                if changes:
-                    self.delegate_to_torch(extension, changes)
+                changes = BuilderChanges()
+                if not is_other_platform:
+                    changes = BuilderChanges.find(self, extension, self._watch, in_torch.patches)
+                if is_other_platform or changes:
+                    selected = self._select_for_torch(extension, is_patched=bool(changes))
+                    if selected:
+                        self.delegate_to_torch(selected, changes)
                 else:
                     ours.append(extension)
         if ours:
             torch_changes.report_unused_variables(self.context)
             self._build_together(ours)
+
+    def _select_for_torch(self, extension: Extension, *, is_patched: bool) -> Extension | None:
+        """Return what torch's builder is to compile of an extension, or None if it is left out."""
+        name, context = extension.name, self.context
+        spec = ExtensionSpec(
+            name, "", tuple(map(str, extension.sources)), optional=bool(extension.optional)
+        )
+        try:
+            selected, chosen = torch_architectures.select(extension, context, is_patched=is_patched)
+        except LeftOutError as error:
+            check_build(self._request([spec]), {}, {name: error.summary}, context)
+            self._leave_out(extension, error.summary)
+            return None
+        if chosen:
+            check_build(self._request([spec]), {name: {"": chosen}}, {}, context)
+            self._note_architectures(name, [chosen])
+        return selected
+
+    def _leave_out(self, extension: Extension, why: str) -> None:
+        self.left_out[extension.name] = LeftOut(extension, why)
+        self._useless.add(extension.name)
+
+    def _note_architectures(self, name: str, chosen: Collection[Architectures]) -> None:
+        if chosen:
+            self.built_archs[name] = canonical(arch for each in chosen for arch in each.archs)
+        if why_useless(chosen):
+            self._useless.add(name)
+
+    def _request(self, specs: Sequence[ExtensionSpec]) -> BuildRequest:
+        """Make the request for these extensions, which may be only some of the project's."""
+        settled = {*self._useless, *self.failures, *(spec.name for spec in specs)}
+        others = [each for each in self.extensions if each.name not in settled]
+        return BuildRequest(
+            os.getcwd(),
+            tuple(specs),
+            self._jobs,
+            bool(self._ignores_cache),
+            is_partial=self._queue is not None,
+            has_other_kernels=any(uses_cuda(each.sources) for each in others),
+        )
 
     def delegate_to_torch(self, extension: Extension, changes: BuilderChanges) -> None:
         """Let torch's builder compile one extension, because of these changes or the platform."""
@@ -295,18 +344,16 @@ class BuildExtension(EditableInstall, build_ext):
         for extension in extensions:
             with self._unless_optional(extension):
                 specs.append(self._make_spec(extension))
-        request = BuildRequest(
-            os.getcwd(),
-            tuple(specs),
-            self._jobs,
-            bool(self._ignores_cache),
-            is_partial=self._queue is not None,
-        )
-        summary = pipeline.build(request, self.context)
+        summary = pipeline.build(self._request(specs), self.context)
         if any("verified" in result.events for result in summary.sources):
             self._has_verified = True
         self.built.update(summary.built)
         self.manifests.update(summary.manifests)
+        for name, plan in summary.built.items():
+            self._note_architectures(name, plan.architectures.values())
+        for extension in extensions:
+            if extension.name in summary.left_out:
+                self._leave_out(extension, summary.left_out[extension.name])
         for name, error in summary.failed.items():
             self._record_failure(name, error)
 

@@ -99,7 +99,6 @@ def _use_cpu_variant(extension: TorchExtension, cpu: CpuVariant, sources: list[s
     extension.libraries = [*cpu.libraries, *extension.torch_libraries]
     if extension.is_cuda:
         extension.libraries += CUDA_LIBRARIES
-    extension.declared = replace(extension.declared, source_archs=(), supported_archs=())
     extension.is_cpu_variant = True
 
 

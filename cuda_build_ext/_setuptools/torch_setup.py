@@ -15,13 +15,18 @@ from setuptools import Extension
 from .. import _patches
 from .._build.compile import THREADS_SINCE
 from .._build.context import BuildContext
+from .._build.coverage import report
 from .._build.other_builder import torch_original
 from .._environment import exported
 from .._plan.project_flags import defined_macros, macro_flag, with_standard
 from .._request import is_cuda_source, uses_cuda
 from .._settings.declared import DeclaredExtension
-from .._toolchain.architecture_choice import ARCH_OPTIONS, names_architectures
-from .._toolchain.architecture_flags import codes_in
+from .._toolchain.architecture_flags import (
+    ARCH_OPTIONS,
+    codes_in,
+    names_architectures,
+    without_architectures,
+)
 from .._toolchain.architectures import format_list
 from .._toolchain.flags import last_value, parse_nvcc_args, to_arguments
 from .._toolchain.msvc import variables_for_cl
@@ -160,7 +165,7 @@ def _nvcc_flags_for(
     """Return nvcc's flags with the chosen architectures, unless the project's patch sets those."""
     if "_get_cuda_arch_flags" in changed_in_torch and not names_architectures(flags):
         return flags
-    chosen = _with_chosen_architectures(flags, context)
+    chosen = _with_chosen_architectures(extension.name, flags, context)
     if changed_in_torch and not set(flags).issubset(chosen):
         context.reporter.warn(
             f"the architecture flags of {extension.name} were replaced, and the project's patch "
@@ -180,17 +185,17 @@ def _with_declared_architectures(
     if not declared.archs:
         return flags
     chosen = context.architecture_chooser.from_list(declared.archs, f"the archs of {declared.name}")
-    return [*_without_architectures(flags), *chosen.flags]
+    return [*without_architectures(flags), *chosen.flags]
 
 
-def _with_chosen_architectures(flags: list[str], context: BuildContext) -> list[str]:
+def _with_chosen_architectures(name: str, flags: list[str], context: BuildContext) -> list[str]:
     """Replace the architecture flags by the chosen ones."""
     chosen = context.architectures(tuple(flags))
-    context.reporter.info(f"architectures {chosen}")
+    report(name, chosen, context.reporter)
     # Flags that are right already stay in place, because a patch may look for them there.
     if _architecture_flags(flags) == chosen.flags:
         return flags
-    return [*_without_architectures(flags), *chosen.flags]
+    return [*without_architectures(flags), *chosen.flags]
 
 
 def _threads_flags(flags: list[str], files: int, context: BuildContext) -> list[str]:
@@ -205,11 +210,6 @@ def _threads_flags(flags: list[str], files: int, context: BuildContext) -> list[
 def _architecture_flags(flags: list[str]) -> tuple[str, ...]:
     options = parse_nvcc_args(flags)
     return to_arguments(option for option in options if option.name in ARCH_OPTIONS)
-
-
-def _without_architectures(flags: list[str]) -> tuple[str, ...]:
-    options = parse_nvcc_args(flags)
-    return to_arguments(option for option in options if option.name not in ARCH_OPTIONS)
 
 
 def _add_device_link(groups: dict[str, list[str]], library_dirs: Sequence[str]) -> None:

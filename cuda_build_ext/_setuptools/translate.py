@@ -102,6 +102,8 @@ def with_source_tables(
 ) -> ExtensionSpec:
     """Add what an extension declares about its architectures and its single sources."""
     declared = declaration_of(extension)
+    if isinstance(extension, TorchExtension) and extension.is_cpu_variant:
+        declared = replace(declared, archs=None, source_archs=(), supported_archs=())
 
     def matching(pattern: str, key: str) -> tuple[str, ...]:
         return sources_matching(pattern, key, extension, spec.sources, context)

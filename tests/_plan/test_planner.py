@@ -10,8 +10,7 @@ from cuda_build_ext._environment import Environment
 from cuda_build_ext._plan.commands import clang_arguments
 from cuda_build_ext._plan.planner import Choices, Libraries, Planner
 from cuda_build_ext._request import ExtensionSpec, is_cuda_source
-from cuda_build_ext._toolchain.architecture_choice import Architectures
-from cuda_build_ext._toolchain.architectures import Arch
+from cuda_build_ext._toolchain.architectures import Arch, Architectures
 
 ROOT = "/project"
 TORCH = replace(

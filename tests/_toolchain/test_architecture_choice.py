@@ -11,48 +11,52 @@ from projects import architectures_in, clean_environment
 
 from cuda_build_ext import BuildError
 from cuda_build_ext._environment import Environment
-from cuda_build_ext._request import ExtensionSpec
 from cuda_build_ext._settings import Settings
-from cuda_build_ext._toolchain.architecture_choice import (
-    ArchitectureChooser,
-    architectures_by_source,
-    architectures_for_flags,
-)
+from cuda_build_ext._toolchain.architecture_choice import ArchitectureChooser, Lists, SourceNeeds
+from cuda_build_ext._toolchain.architecture_resolver import ArchitectureResolver
 from cuda_build_ext._toolchain.architectures import Arch, format_list
-from cuda_build_ext._toolchain.flags import parse_nvcc_args
 from cuda_build_ext._toolchain.gpus import Gpu
 
 PORTABLE = "7.5;8.0;8.6;9.0;10.0;12.0+PTX"
 
 
-def make_chooser(cuda="13.0", gpus=(), strict=False, torch=None):
+def make_resolver(cuda="13.0", gpus=(), strict=False, torch=None):
     visible = [Gpu("a GPU", Arch.from_number(number)) for number in gpus]
-    return ArchitectureChooser(
+    return ArchitectureResolver(
         fakes.toolkit(cuda), torch or fakes.torch(), lambda: visible, fakes.Transcript(), strict
     )
 
 
-def chosen(chooser, flags="", user_list=None):
-    return format_list(chooser.choose(parse_nvcc_args(flags.split()), user_list).archs)
+def choose(resolver, flags="", user_list=None, project_list=None, **settings):
+    initial = Environment({"TORCH_CUDA_ARCH_LIST": user_list} if user_list else {})
+    environment = (
+        Environment({"TORCH_CUDA_ARCH_LIST": project_list}, initial) if project_list else initial
+    )
+    lists = Lists.read(environment, Settings(**settings))
+    return ArchitectureChooser(resolver, lists).choose(SourceNeeds(tuple(flags.split())))
+
+
+def chosen(*arguments, **keywords):
+    return format_list(choose(*arguments, **keywords).archs)
 
 
 def test_flags_beat_the_users_list_which_beats_the_gpus():
-    chooser = make_chooser(gpus=["89", "80", "89"])
-    assert chosen(chooser, "-arch=sm_90", "8.6") == "9.0+PTX"
-    assert chosen(chooser, "-O3", "8.6") == "8.6"
-    assert chosen(chooser) == "8.0;8.9+PTX"
-    assert chosen(chooser, user_list="native") == "8.0;8.9+PTX"
+    resolver = make_resolver(gpus=["89", "80", "89"])
+    assert chosen(resolver, "-arch=sm_90", "8.6") == "9.0+PTX"
+    assert chosen(resolver, "-O3", "8.6") == "8.6"
+    assert chosen(resolver) == "8.0;8.9+PTX"
+    assert chosen(resolver, user_list="native") == "8.0;8.9+PTX"
 
 
 def test_flags_that_merely_contain_the_letters_arch_choose_nothing():
     flags = "-I/home/research/inc -Xcompiler -march=native"
-    assert chosen(make_chooser(), flags, "8.6;9.0") == "8.6;9.0"
+    assert chosen(make_resolver(), flags, "8.6;9.0") == "8.6;9.0"
 
 
 def test_with_no_gpu_a_build_gets_those_of_torchs_architectures_that_nvcc_has():
-    assert chosen(make_chooser()) == PORTABLE
+    assert chosen(make_resolver()) == PORTABLE
     newer_torch = fakes.torch("12.8", "70 80 90 120")
-    assert chosen(make_chooser("12.0", torch=newer_torch)) == "7.0;8.0;9.0+PTX"
+    assert chosen(make_resolver("12.0", torch=newer_torch)) == "7.0;8.0;9.0+PTX"
 
 
 @pytest.mark.parametrize(
@@ -64,7 +68,7 @@ def test_with_no_gpu_a_build_gets_those_of_torchs_architectures_that_nvcc_has():
     ],
 )
 def test_a_keyword_or_family_means_what_this_nvcc_has(cuda, typed, built):
-    assert chosen(make_chooser(cuda), user_list=typed) == built
+    assert chosen(make_resolver(cuda), user_list=typed) == built
 
 
 @pytest.mark.parametrize(
@@ -80,13 +84,13 @@ def test_a_keyword_or_family_means_what_this_nvcc_has(cuda, typed, built):
 )
 def test_the_error_for_a_list_names_its_origin(typed, message):
     with pytest.raises(BuildError, match=f"TORCH_CUDA_ARCH_LIST.*{message}"):
-        chosen(make_chooser(), user_list=typed)
+        chosen(make_resolver(), user_list=typed)
 
 
 @given(st.text() | st.text("0123456789.,;+ afsm_PTX()"))
 def test_any_text_gives_architectures_or_a_clear_error(text):
     try:
-        answer = chosen(make_chooser(), user_list=text)
+        answer = chosen(make_resolver(), user_list=text)
     except BuildError as error:
         answer = error.summary
     assert answer
@@ -110,11 +114,11 @@ def test_any_text_gives_architectures_or_a_clear_error(text):
     ],
 )
 def test_a_removed_architecture_is_dropped_with_a_warning(flags, passed_on):
-    chooser = make_chooser()
-    assert " ".join(chooser.choose(parse_nvcc_args(flags.split()), "8.6").flags) == passed_on
-    assert len(chooser.reporter.warnings) == 1
+    resolver = make_resolver()
+    assert " ".join(choose(resolver, flags, "8.6").flags) == passed_on
+    assert len(resolver.reporter.warnings) == 1
     with pytest.raises(BuildError, match="removed in CUDA 13"):
-        chosen(make_chooser(strict=True), flags, "8.6")
+        chosen(make_resolver(strict=True), flags, "8.6")
 
 
 @pytest.mark.parametrize(
@@ -128,12 +132,12 @@ def test_a_removed_architecture_is_dropped_with_a_warning(flags, passed_on):
     ],
 )
 def test_the_ptx_of_a_removed_architecture_moves_if_a_gpu_needs_it(typed, built):
-    assert chosen(make_chooser(), user_list=typed) == built
+    assert chosen(make_resolver(), user_list=typed) == built
 
 
 def test_an_architecture_in_flags_that_nvcc_never_had_is_an_error():
     with pytest.raises(BuildError, match=r"12\.0 is newer than nvcc 12\.0"):
-        chosen(make_chooser("12.0"), "-arch=sm_80 -gencode=arch=compute_120,code=sm_120")
+        chosen(make_resolver("12.0"), "-arch=sm_80 -gencode=arch=compute_120,code=sm_120")
 
 
 @pytest.mark.parametrize(
@@ -147,12 +151,12 @@ def test_an_architecture_in_flags_that_nvcc_never_had_is_an_error():
 )
 def test_a_later_architecture_with_a_lower_number_names_its_cuda(cuda, typed, since, instead):
     with pytest.raises(BuildError, match=rf"(?s)a newer CUDA \({since} or.*use {instead}\+PTX"):
-        chosen(make_chooser(cuda), user_list=typed)
+        chosen(make_resolver(cuda), user_list=typed)
 
 
 def test_native_in_flags_is_ignored_with_no_gpu():
-    assert chosen(make_chooser(), "-arch=native", "8.6") == "8.6"
-    assert chosen(make_chooser(gpus=["90"]), "-arch=native", "8.6") == "9.0+PTX"
+    assert chosen(make_resolver(), "-arch=native", "8.6") == "8.6"
+    assert chosen(make_resolver(gpus=["90"]), "-arch=native", "8.6") == "8.6;9.0+PTX"
 
 
 @pytest.mark.parametrize(
@@ -160,86 +164,69 @@ def test_native_in_flags_is_ignored_with_no_gpu():
     [("12.0", "120", "9.0+PTX"), ("13.0", "107", "10.3+PTX"), ("12.8", "103", "10.0+PTX")],
 )
 def test_a_gpu_newer_than_the_toolkit_gets_ptx_and_a_warning(cuda, gpu, built):
-    chooser = make_chooser(cuda, [gpu])
-    assert chosen(chooser) == built
-    assert len(chooser.reporter.warnings) == 1
+    resolver = make_resolver(cuda, [gpu])
+    assert chosen(resolver) == built
+    assert len(resolver.reporter.warnings) == 1
 
 
 def test_a_gpu_older_than_the_toolkit_is_an_error():
     with pytest.raises(BuildError, match="no architecture is left"):
-        chosen(make_chooser(gpus=["70"]))
+        chosen(make_resolver(gpus=["70"]))
 
 
 @pytest.mark.parametrize(
     ("cuda", "gpu", "built"), [("12.9", "110", "10.1+PTX"), ("13.0", "101", "11.0+PTX")]
 )
 def test_thor_is_built_under_the_number_that_nvcc_knows(cuda, gpu, built):
-    assert chosen(make_chooser(cuda, [gpu])) == built
+    assert chosen(make_resolver(cuda, [gpu])) == built
+
+
+def gencode(*numbers):
+    return " ".join(f"-gencode=arch=compute_{number},code=sm_{number}" for number in numbers)
 
 
 @pytest.mark.parametrize(
     ("flags", "forced", "built"),
     [
-        ("", "8.6", "8.6"),
-        ("-arch=sm_80", "9.0", "9.0"),
-        ("-gencode=arch=compute_90a,code=sm_90a", "9.0", "9.0a"),
-        # The source's kernels may not compile for these, so it keeps its own.
-        ("-gencode=arch=compute_90,code=sm_90", "8.0", "9.0"),
-        ("-gencode=arch=compute_90a,code=sm_90a", "12.0", "9.0a"),
+        ("", "9.0", "9.0"),
+        ("-arch=compute_50", "8.0;9.0+PTX", "8.0;9.0+PTX"),
+        (gencode(80, "90a"), "9.0+PTX", "9.0a"),
+        (gencode(80, "90a"), "10.0", "10.0"),
+        ("-arch=sm_90a", "8.0;9.0", "9.0a"),
+        ("-arch=sm_100f", "10.3", "10.3f"),
+        ("-arch=sm_80", "9.0a", "9.0a"),
+        (gencode(80, 130), "7.5;8.6", "8.6"),
+        # The source's kernels may not compile for these, so it keeps its lowest.
+        ("-arch=sm_90a", "8.0", "9.0a"),
+        ("-arch=sm_90a", "10.0", "9.0a"),
+        ("-arch=sm_100f", "12.0", "10.0f"),
+        (gencode(80, 90), "7.5", "8.0"),
     ],
 )
 def test_forced_architectures_replace_the_projects_where_they_can(flags, forced, built):
-    settings = Settings(force_archs=forced)
-    choice = architectures_for_flags(flags.split(), make_chooser(), Environment({}), settings)
-    assert format_list(choice.archs) == built
-
-
-def test_a_sources_archs_beat_the_extensions_which_beat_the_users():
-    sources = ("a.cu", "hopper.cu", "b.cpp")
-    spec = ExtensionSpec("e", "e.so", sources, archs="8.0", source_archs=(("hopper.cu", "9.0a"),))
-    environment = Environment({"TORCH_CUDA_ARCH_LIST": "12.0"})
-    by_source = architectures_by_source(spec, make_chooser(), environment, Settings())
-    built = {source: format_list(choice.archs) for source, choice in by_source.items()}
-    assert built == {"a.cu": "8.0", "hopper.cu": "9.0a"}
-
-
-def after_overwrite(chooser, user_list, project_list):
-    """Choose as if setup.py had replaced the user's TORCH_CUDA_ARCH_LIST with its own."""
-    initial = Environment({"TORCH_CUDA_ARCH_LIST": user_list})
-    environment = Environment({"TORCH_CUDA_ARCH_LIST": project_list}, initial)
-    return format_list(architectures_for_flags([], chooser, environment, Settings()).archs)
-
-
-def test_an_overwritten_list_is_a_problem_only_if_a_gpu_loses_its_machine_code():
-    assert after_overwrite(make_chooser(strict=True), "8.6", "8.0") == "8.0"
-    with pytest.raises(BuildError, match=r"so 9\.0 gets no machine code"):
-        after_overwrite(make_chooser(strict=True), "9.0", "8.0")
+    assert chosen(make_resolver(), flags, force_archs=forced) == built
 
 
 def test_a_projects_list_with_no_architecture_left_gives_way_to_the_users():
-    chooser = make_chooser()
-    assert after_overwrite(chooser, "9.0", "6.0;7.0+PTX") == "9.0"
-    (warning,) = chooser.reporter.warnings
-    assert "setup.py's TORCH_CUDA_ARCH_LIST: 6.0;7.0+PTX is removed" in warning
+    resolver = make_resolver()
+    assert chosen(resolver, "", "9.0", "6.0;7.0+PTX") == "9.0"
+    (warning,) = resolver.reporter.warnings
+    assert "the project's TORCH_CUDA_ARCH_LIST: 6.0;7.0+PTX is removed" in warning
 
 
 @pytest.mark.integration
-def test_a_build_warns_of_an_overwritten_list_and_the_fix_works(project):
-    preamble = "import os; os.environ['TORCH_CUDA_ARCH_LIST'] = '3.7+PTX;7.0;7.5'"
+def test_the_user_gets_code_though_setup_py_overwrites_the_list(project):
+    preamble = "import os; os.environ['TORCH_CUDA_ARCH_LIST'] = '7.0;7.5'"
     project.cuda().setup("CUDAExtension('ext', ['a.cu'])", preamble=preamble)
-    output = project.build(TORCH_CUDA_ARCH_LIST="9.0")
-    assert architectures_in(project.library()) == {"sm_75", "ptx_75"}
-    assert "overridden your TORCH_CUDA_ARCH_LIST, so 9.0 gets no machine code" in output
-    assert "run --arch 9.0 --" in output
-    assert "overridden" not in project.build(CUDA_BUILD_EXT_FORCE_ARCHS="9.0")
-    assert architectures_in(project.library()) == {"sm_90"}
+    project.build(TORCH_CUDA_ARCH_LIST="9.0")
+    assert architectures_in(project.library()) == {"sm_75", "sm_90"}
 
 
 @pytest.mark.integration
 def test_nvcc_accepts_flags_from_which_an_architecture_was_removed(project):
     flags = ["-arch=sm_70", "-gencode", "arch=compute_86,code=sm_86"]
     project.cuda(extra_compile_args=flags).build()
-    assert architectures_in(project.library()) == {"sm_86", "ptx_86"}
+    assert architectures_in(project.library()) == {"sm_80", "sm_86", "ptx_86"}
 
 
 @pytest.mark.integration
