@@ -207,19 +207,29 @@ def test_starting_a_project(shell, shared_cache):
     assert "1 passed" in output
 
 
+def test_the_recipe_for_several_architectures_is_the_project_that_the_tests_build():
+    heading = "Build for several architectures"
+    (extensions,) = examples("new-project.md", "toml", heading)
+    names = ("pyproject.toml", "setup.py", "attention/__init__.py")
+    declared, setup, dispatcher = ((PACKAGES / "attention" / name).read_text() for name in names)
+    assert declared.endswith(extensions)
+    assert examples("new-project.md", "python", heading) == [setup, dispatcher]
+    assert max(declared.count("\n"), setup.count("\n")) < 40
+
+
 @pytest.mark.integration
-def test_a_library_for_several_architectures(project, shell):
+def test_one_extension_for_several_architectures(project, shell):
     (whole,) = examples("new-project.md", "toml", "Declare an extension")
-    (extension,) = examples("new-project.md", "toml", "Build for several architectures")
+    (extension,) = examples("new-project.md", "toml", "Keep several architectures in one extension")
     project.write("pyproject.toml", whole.partition("[[tool")[0] + extension)
     project.write("csrc/module.cpp", function(7))
     for name in ("generic", "hopper/wgmma", "blackwell/tcgen"):
         project.write(f"csrc/{name}.cu", f"__global__ void {Path(name).name}() {{}}\n")
-    shell.run("pip install .", TORCH_CUDA_ARCH_LIST="8.0")
+    shell.run("pip install .", TORCH_CUDA_ARCH_LIST="10.0")
     (library,) = shell.site.glob("demo/_C.*.so")
     assert call(library) == 7
     (record,) = shell.site.glob("demo-*.dist-info/cuda-build-ext.json")
-    assert json.loads(record.read_text())["targets"] == {"demo._C": "8.0;9.0a;10.0f"}
+    assert json.loads(record.read_text())["targets"] == {"demo._C": "10.0;10.0f"}
 
 
 @pytest.mark.integration

@@ -48,7 +48,7 @@ class Settings:
     archs: str | None = key(
         None,
         ARCHS,
-        "Build for these GPU architectures, unless the project names its own. "
+        "Build for these GPU architectures, and any that the project names. "
         "`TORCH_CUDA_ARCH_LIST` sets this too.",
         role=_NOT_IN_JIT_KEY,
     )

@@ -97,7 +97,9 @@ class DeclaredExtension:
         "What supports none of the wanted architectures is left out.",
     )
     archs: str | None = key(
-        None, ARCHS, "Always build for these architectures, whatever `TORCH_CUDA_ARCH_LIST` says."
+        None,
+        ARCHS,
+        "Always build for these architectures, and for any further ones that the user needs.",
     )
     source_archs: tuple[tuple[str, str], ...] = key(
         (),
