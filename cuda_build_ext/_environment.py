@@ -28,6 +28,7 @@ _WITHHELD_FROM_COMPILERS = """
     NVCC_PREPEND_FLAGS NVCC_APPEND_FLAGS NVCC_CCBIN DEPENDENCIES_OUTPUT SUNPRO_DEPENDENCIES
 """.split()
 RUN_VARIABLE = "CUDA_BUILD_EXT_RUN"  # `cuda-build-ext run` sets it for the processes under it
+_initial_variables: dict[str, str] = {}
 
 
 @dataclass(frozen=True, eq=False, repr=False)  # a traceback must not show secrets
@@ -100,10 +101,17 @@ def initial_environment() -> Environment | None:
     """Return the variables that this process started with, or None if the system hides them."""
     import psutil  # not at the top: workers import this module with only the standard library
 
+    if _initial_variables:
+        return Environment(_initial_variables)
     try:
         return Environment(psutil.Process().environ())
     except (psutil.Error, OSError):
         return None
+
+
+def set_initial_environment(variables: Mapping[str, str]) -> None:
+    """Take these for the variables that this process started with, as it does another's work."""
+    _initial_variables.update(variables)
 
 
 @contextmanager

@@ -89,6 +89,15 @@ def hidden_from_discovery(directories: Iterable[str]) -> Patch:
     return _replaced(Finder, "DEFAULT_EXCLUDE", tuple(excluded))
 
 
+def without_cython() -> Patch:
+    """Keep setuptools from passing an extension to Cython, which takes a second to do nothing."""
+    from distutils.command.build_ext import build_ext as plain
+
+    from setuptools.command import build_ext
+
+    return _replaced(build_ext, "_build_ext", plain)
+
+
 def linker_command(compiler: object, name: str, command: list[str]) -> Patch:
     """Replace one of a compiler object's link commands, such as `linker_so`."""
     return _replaced(compiler, name, command)

@@ -22,7 +22,7 @@ from .._cache.store import digest_of
 from .._environment import read_environment
 from .._files import write_atomically
 from .._process import read_text, run_capture
-from . import build_log
+from . import build_log, setup_script, torch_server, torch_stand_in, torch_uses
 from .build_requirements import Provider
 
 _DEFAULT_BACKEND = "setuptools.build_meta:__legacy__"
@@ -37,17 +37,30 @@ print("\\nrequires", json.dumps(list(getattr(pkgutil.resolve_name(name), hook)(s
 _ASK_TIMEOUT = 3600  # seconds
 
 
-def prepare(hook_settings: str, patches: dict[str, Callable[[Any], None]]) -> None:
-    """Prepare this process for the hook. `patches` has what is applied to modules on import."""
+def prepare(hook_settings: str) -> None:
+    """Prepare this process for the hook, given the settings from `install`."""
     settings = json.loads(hook_settings)
     provider = Provider(**settings["requirements"])
     provider.start()
-    patches["setuptools"] = provider.watch_setup
-    if "setuptools" in sys.modules:
-        provider.watch_setup(sys.modules["setuptools"])
+    script = Path("setup.py").absolute()
+    # Our own backend imports no torch, and looks for the installer in its parent process.
+    if script.is_file() and "cuda_build_ext" not in read_text(Path("pyproject.toml")):
+        _prepare_torch(script, settings["torch_server"])
+    if script.is_file():
+        provider.watch_setup(importlib.import_module("setuptools"))
     name = pyproject.table("build-system").get("build-backend") or _DEFAULT_BACKEND
     path = list(map(os.path.abspath, pyproject.backend_path()))
     Backend(str(name), path, provider, settings["built"], settings["logs"]).wrap_hooks()
+
+
+def _prepare_torch(script: Path, server: str) -> None:
+    """Spare a setup.py the import of torch. This process may end here, with its work done."""
+    if "torch" in sys.modules:  # this is the server's fork
+        setup_script.fake_gpus(sys.modules["torch"], str(script))
+    elif torch_uses.needs_real_torch(script):
+        torch_server.hand_over(server)
+    else:
+        torch_stand_in.offer_to(script)
 
 
 @dataclass(frozen=True)

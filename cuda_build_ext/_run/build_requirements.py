@@ -11,6 +11,7 @@ import contextlib
 import functools
 import importlib.metadata
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
@@ -43,6 +44,7 @@ _UNDECLARED_IMPORTS = {
     "yaml": "PyYAML",
 }
 _NEVER_FETCHED = ("torch", "cuda-build-ext")
+_IMPORT_MACHINERY = re.compile(r"importlib|\.torch_stand_in$")  # the names of its modules
 _FETCH_TIMEOUT = 3600  # seconds
 
 
@@ -96,8 +98,11 @@ class Provider:
     def _fetch(self, requirement: str) -> str | None:
         """Install one package into a directory of its own, once, and return that directory."""
         site = os.path.join(self.directory, digest_of(requirement)[:16], "site-packages")
+        failure = Path(site).with_name("failed")  # with no network, each try takes a while
         if os.path.isdir(site):
             return site
+        if failure.exists():
+            return None
         context = current_context(quiet=True, for_a_build=True)
         context.reporter.notice(f"fetching {requirement} for the build alone")
         os.makedirs(os.path.dirname(site), exist_ok=True)
@@ -108,6 +113,7 @@ class Provider:
         result = run_capture(argv, Environment(variables), _FETCH_TIMEOUT, self.working_directory)
         if not result.ok:  # only a warning, as many projects declare what their build never imports
             context.reporter.warn(f"{requirement} can't be fetched: {result.last_line}")
+            failure.touch()
             return None
         with contextlib.suppress(OSError):  # uv runs builds in parallel, and another may be first
             os.rename(staging, site)
@@ -130,7 +136,7 @@ class Provider:
         if name not in _UNDECLARED_IMPORTS:
             return None
         importer = sys._getframe(1)
-        while importer.f_back and "importlib" in importer.f_globals.get("__name__", ""):
+        while importer.f_back and _IMPORT_MACHINERY.search(importer.f_globals.get("__name__", "")):
             importer = importer.f_back
         if not is_project_code(importer, Path.cwd()):
             return None

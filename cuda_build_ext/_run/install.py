@@ -9,6 +9,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,19 +27,21 @@ from .._files import temporary_directory
 from .._isolation import INSTALL_BUILD_DIRECTORY
 from .._log import write_message
 from .._settings import variable_of
+from .._toolchain import probes, resources
 from .._toolchain.architectures import format_list
 from .._toolchain.locations import find_executables
-from . import build_log, install_archs
+from . import build_log, install_archs, torch_server
 from .backend_hooks import built_packages
 from .command import hooked_environment
 from .install_archs import Wanted
 from .installed_packages import (
     PackageReport,
+    Snapshot,
     check_packages,
     source_requirement,
     take_snapshot,
 )
-from .installers import Runner, install_command
+from .installers import Outcome, Runner, install_command
 
 # These options of the user's command also apply when a package is rebuilt.
 _OPTIONS_FOR_A_REBUILD = """
@@ -47,6 +50,9 @@ _OPTIONS_FOR_A_REBUILD = """
 """.split()
 _BUILT_LIST = "built"  # a scratch file, to which each build appends its wheel's name
 _LOG_DIRECTORY = "logs"
+_PROBES = "probes.json"
+_SERVER_SOCKET = "torch"
+_CPUS_FOR_AN_EAGER_SERVER = 4  # on fewer, an import that no setup.py needs would slow the build
 _SECONDS_TO_CLEAN_UP = 5  # between passing a signal on to a process and killing that process
 
 
@@ -57,28 +63,39 @@ def install_and_check(
 
     The status is the installer's if that fails. It is 1 if a report has an error.
     """
-    with temporary_directory() as directory, _forwarding_signals():
+    with (
+        temporary_directory() as directory,
+        _forwarding_signals(),
+        contextlib.ExitStack() as server,
+    ):
         scratch = Path(directory)
+        address, variables = str(scratch / _SERVER_SOCKET), context.environment.variables
+        has_idle_core = resources.available().cpus >= _CPUS_FOR_AN_EAGER_SERVER
+        server.enter_context(torch_server.running(address, variables, is_eager=has_idle_core))
         build_site, logs = scratch / INSTALL_BUILD_DIRECTORY, scratch / _LOG_DIRECTORY
         build_site.mkdir()
         logs.mkdir()
-        installer = choose_installer(arguments, context)
+        with ThreadPoolExecutor() as pool:  # pip, nvcc and the driver each take a while to answer
+            pool.submit(lambda: context.gpus)
+            pool.submit(lambda: context.users_toolkit or context.installed_toolkits)
+            installer = choose_installer(arguments, context)
         context = _with_nvcc(context, installer, build_site)
         wanted = install_archs.choose(arch, _config_settings(installer), context)
         runner = Runner(installer, _environment(context, installer, wanted, scratch), scratch)
+        before = take_snapshot(installer)
         with build_log.showing_progress(logs, context.reporter):
-            status, reports = _install(runner, arguments, wanted, context)
+            outcome = runner.install(arguments)
+            server.close()  # what it has imported may just have been upgraded
+            status, reports = _check_and_rebuild(runner, before, outcome, wanted, context)
         build_log.keep(logs, status != 0, context)
     return status, reports
 
 
-def _install(
-    runner: Runner, arguments: Sequence[str], wanted: Wanted, context: BuildContext
+def _check_and_rebuild(
+    runner: Runner, before: Snapshot, outcome: Outcome, wanted: Wanted, context: BuildContext
 ) -> tuple[int, list[PackageReport]]:
-    """Install the packages, check them, and build any that is unfit from its source."""
+    """Check what the installer has installed, and build each unfit package from its source."""
     installer = runner.installer
-    before = take_snapshot(installer)
-    outcome = runner.install(arguments)
     if outcome.is_conflict and not installer.has("--no-deps"):
         write_message(
             f"cuda-build-ext: {context.framework} stays as it is. If a package requires "
@@ -170,10 +187,14 @@ def _environment(
     fetch_command = [*install_command(installer), *installer.build_requirement_arguments()]
     if installer.name == "pip":
         fetch_command.append("--no-user")
+    if not wanted.archs and context.environment.get(variable_of("force-archs")):  # --arch project
+        unforced = {**context.environment.variables, variable_of("force-archs"): ""}
+        context = replace(context, environment=Environment(unforced))
     is_verbose = installer.has("--verbose") or context.settings.verbose
     variables = hooked_environment(
         context,
         format_list(wanted.archs) or None,
+        installer.command_line,
         # The fields of `build_requirements.Provider`.
         requirements={
             "command": fetch_command,
@@ -183,12 +204,14 @@ def _environment(
         },
         built=str(scratch / _BUILT_LIST),
         logs=None if is_verbose else str(scratch / _LOG_DIRECTORY),
+        torch_server=str(scratch / _SERVER_SOCKET),
+        probes=str(scratch / _PROBES),
+        are_archs_a_default=not wanted.is_explicit,
         prefix=sys.prefix,
         torch_root=str(context.torch.root),
     )
-    if not wanted.archs:
-        variables.pop(variable_of("force-archs"), None)
     variables.pop("UV_WORKING_DIR", None)  # uv is started in that directory
+    probes.save(scratch / _PROBES, variables)
     return variables
 
 

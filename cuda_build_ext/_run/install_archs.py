@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shlex
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from .._binary import verdict
 from .._binary.artifact import Library
 from .._binary.fatbin import Image
 from .._build.context import BuildContext
+from .._environment import RUN_VARIABLE
 from .._errors import BuildError
 from .._log import Reporter
 from .._settings import variable_of
@@ -52,6 +54,16 @@ def choose(arch: str | None, options: Mapping[str, str], context: BuildContext) 
         chosen = format_list(wanted.archs) or "the project's own architectures"
         context.reporter.notice(f"building for {chosen} ({wanted.reason})")
     return wanted
+
+
+def wanted_in_build(context: BuildContext) -> Wanted:
+    """Return the choice of the `install` or `run` that has started this process."""
+    forced = context.settings.force_archs
+    if not forced:
+        return Wanted()
+    settings = json.loads(context.environment.get(RUN_VARIABLE) or "{}")
+    archs = canonical(ArchList.parse(forced).named)
+    return Wanted(archs, is_explicit=not settings.get("are_archs_a_default"))
 
 
 def _resolver(context: BuildContext) -> ArchitectureResolver | None:

@@ -25,8 +25,7 @@ from .._build.context import BuildContext, current_context
 from .._cache.permissions import private_directory
 from .._errors import BuildError
 from .._files import make_directory
-from .._toolchain.architectures import ArchList
-from .install_archs import Coverage, Wanted
+from .install_archs import Coverage, wanted_in_build
 
 
 def check_downloads(distribution: str) -> None:
@@ -71,7 +70,5 @@ def why_unfit(wheel: str, distribution: str, context: BuildContext) -> str:
     for problem in verdict.load_problems(artifact, torch, Loader(context.environment, torch)):
         if "libcuda.so" not in problem.summary:  # a machine that only builds has no driver
             return problem.summary
-    forced = context.settings.force_archs
-    wanted = Wanted(tuple(ArchList.parse(forced).named), is_explicit=True) if forced else Wanted()
-    gaps = Coverage(artifact.libraries, False, wanted, context).gaps()
+    gaps = Coverage(artifact.libraries, False, wanted_in_build(context), context).gaps()
     return next((gap.problem.summary for gap in gaps if gap.is_error), "")

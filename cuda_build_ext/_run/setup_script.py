@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 import re
 import sys
@@ -12,6 +13,7 @@ from types import FrameType, SimpleNamespace
 from typing import Any
 
 from .._build.context import BuildContext, current_context
+from .._environment import RUN_VARIABLE
 from .._errors import BuildError
 from .._process import read_text
 from .._toolchain.architectures import Arch
@@ -34,7 +36,7 @@ def fake_gpus(torch: Any, script: str) -> None:
     """Have `torch.cuda` describe one GPU for each architecture, but only to this project's code."""
     if not re.search(r"\b(?:setuptools|distutils)\b", read_text(Path(script))):
         return  # an ordinary program that happens to be named setup.py
-    gpus = _FakeGpus(current_context(quiet=True, for_a_build=True), Path(script).parent)
+    gpus = FakeGpus(current_context(quiet=True, for_a_build=True), Path(script).parent)
     fakes: dict[str, Callable[..., object]] = {
         "is_available": lambda: True,
         "device_count": lambda: len(gpus.archs),
@@ -47,7 +49,7 @@ def fake_gpus(torch: Any, script: str) -> None:
         setattr(torch.cuda, name, gpus.wrap(getattr(torch.cuda, name), fake))
 
 
-class _FakeGpus:
+class FakeGpus:
     """The GPUs that a setup.py is told of, oldest first."""
 
     def __init__(self, context: BuildContext, project: Path) -> None:
@@ -117,6 +119,13 @@ def _is_packaging(frame: FrameType | None) -> bool:
     return True
 
 
+def _is_installed_at_once() -> bool:
+    """Return whether a wheel is for `install`, which unpacks it and so needn't compress it."""
+    return "setuptools.build_meta" in sys.modules and "built" in json.loads(
+        os.environ.get(RUN_VARIABLE, "{}")
+    )
+
+
 def before_commands(distribution: Any, script: str) -> None:
     """Prepare for the commands that a setup.py is about to run."""
     if "develop" in distribution.commands:
@@ -125,6 +134,10 @@ def before_commands(distribution: Any, script: str) -> None:
         os.environ.setdefault("PIP_NO_BUILD_ISOLATION", "0")
     if _COMPILING_COMMANDS.isdisjoint(distribution.commands):
         return
+    if "bdist_wheel" in distribution.commands and _is_installed_at_once():
+        if hasattr(distribution.get_command_class("bdist_wheel"), "supported_compressions"):
+            options = distribution.get_option_dict("bdist_wheel")
+            options["compression"] = ("cuda-build-ext install", "stored")
     name = distribution.get_name()
     names_an_extension = re.search(r"(?:CUDA|Cpp)Extension\b", read_text(Path(script)))
     if names_an_extension and not distribution.ext_modules:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._environment import Environment
-from .._process import run_capture
 from .._version import Version
 from .architectures import Arch
+from .probes import run_probe
 
 _QUERY = Path(__file__).with_name("gpu_query.py")
 
@@ -26,7 +26,7 @@ class Gpu:
 
 def visible_gpus(environment: Environment) -> list[Gpu]:
     """List the GPUs. The list is empty if there is no driver that works."""
-    result = run_capture([sys.executable, "-I", "-S", str(_QUERY)], environment)
+    result = run_probe([sys.executable, "-I", "-S", str(_QUERY)], environment)
     rows = json.loads(result.last_line) if result.ok else []
     return [
         Gpu(name, Arch(major, minor), Version(cuda // 1000, cuda % 1000 // 10))

@@ -20,6 +20,7 @@ from . import compilers
 from .architectures import Arch
 from .compilers import Unusable
 from .locations import NVCC, TOOLKIT_VARIABLES, find_executables, nvcc_candidates
+from .probes import deciding_variables, run_probe
 from .torch_install import Framework
 
 
@@ -48,9 +49,6 @@ class Toolkit:
 
 _VERSION_LINE = re.compile(r"\brelease (\d{1,3})\.(\d{1,3}),")
 _LIBRARY_SUBDIRECTORIES = ("lib/x64",) if sys.platform == "win32" else ("lib64", "lib")
-# These variables can change nvcc's answers, as can those that compilers read. A wrapper script may
-# choose its toolkit by a variable such as CUDA_HOME.
-_AFFECTS_QUERIES = re.compile(r"PATH|LD_.*|CUDA(?!_BUILD_EXT_).*|CONDA_PREFIX")
 _query_cache: dict[object, CapturedOutput] = {}
 
 
@@ -134,13 +132,10 @@ def query_nvcc(nvcc: str, arguments: Sequence[str], environment: Environment) ->
         status = os.stat(nvcc)
     except OSError:
         return run_capture([nvcc, *arguments], environment)  # its output says what is wrong
-    variables = environment.read_by_compilers()
-    for name, value in environment.variables.items():
-        if _AFFECTS_QUERIES.fullmatch(name):
-            variables[name] = value
+    variables = {**deciding_variables(environment), "PATH": environment.get("PATH")}
     stat_signature = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     key = (os.path.abspath(nvcc), *arguments, stat_signature, frozenset(variables.items()))
-    output = _query_cache.get(key) or run_capture([nvcc, *arguments], environment)
+    output = _query_cache.get(key) or run_probe([nvcc, *arguments], environment)
     if output.ok:
         _query_cache[key] = output
     return output

@@ -259,6 +259,57 @@ def test_a_package_that_compiles_at_import_is_told_how_to_run(user):
     assert "cuda-build-ext run -- python" in user.tool("install", wheel)
 
 
+# A torch that counts how often it is imported.
+COUNTING_TORCH = """\
+import types, low
+print("imported", file=open({path!r}, "a"), flush=True)
+names = "is_available device_count current_device get_device_capability get_device_name get_device_properties"
+cuda = types.SimpleNamespace(**dict.fromkeys(names.split(), print))
+patches = []
+"""
+
+
+def with_counting_torch(user):
+    """Return a function that tells how many processes have imported torch."""
+    path = user.directory / "imports"
+    (user.site / "torch/__init__.py").write_text(COUNTING_TORCH.format(path=str(path)))
+    unpacked(user.wheel("low"), user.site)
+    return lambda: len(path.read_text().splitlines())
+
+
+@only("pip", "uv")
+def test_torch_is_imported_once_and_each_run_of_setup_py_gets_it_unchanged(user):
+    imports = with_counting_torch(user)
+    code = "import torch; torch.patches.append(os.environ['MINE'])"
+    user.tool("install", user.project("top", code, "torch.patches"), MINE="mine")
+    assert (imports(), user.text("top")) == (1, "['mine']")
+
+
+@only("pip")
+def test_a_failure_in_the_fork_that_has_torch_fails_the_build(user):
+    with_counting_torch(user)
+    code = "import torch; torch.patches; raise ValueError('no good')"
+    assert "ValueError: no good" in user.tool("install", user.project("top", code), ok=False)
+
+
+@slow
+@only("pip")
+def test_a_fork_that_is_killed_fails_the_build(user):
+    with_counting_torch(user)
+    code = "import torch; torch.patches; os.kill(os.getpid(), 9)"
+    assert "was killed" in user.tool("install", user.project("top", code), ok=False)
+
+
+@slow
+@only("pip")
+def test_a_build_requirement_wins_over_the_copy_that_torch_has_imported(user):
+    with_counting_torch(user)
+    user.index.add(user.wheel("low", "2"))
+    code = "import torch, low; torch.patches"
+    user.tool("install", user.project("top", code, "open(low.__file__).read()", ["low>=2"]))
+    assert user.text("top") == "2"
+
+
 @pytest.fixture(scope="module")
 def unloadable(tmp_path_factory):
     """The bytes of a library that needs a missing library of torch."""

@@ -46,7 +46,7 @@ def install() -> None:
         _make_package_importable()
         from cuda_build_ext._run import backend_hooks
 
-        backend_hooks.prepare(_SETTINGS, patches)
+        backend_hooks.prepare(_SETTINGS)
 
 
 class _AfterImport:
