@@ -152,19 +152,32 @@ class Coverage:
         return any(arch.capability == gpu.arch.capability for arch in self.wanted.archs)
 
     def _is_error(self, gpu: Gpu, lacking: Mapping[str, list[Sequence[Image]]]) -> bool:
-        is_by_design = all(
-            _is_for_newer_gpus(images, gpu) for sources in lacking.values() for images in sources
-        )
+        sources = [(self.libraries[path], one) for path in lacking for one in lacking[path]]
         if self._is_required(gpu):
-            if not is_by_design or not self._has_code_for(gpu):
-                return True
-            # A package may keep its kernels for newer GPUs apart, and call them only there.
-            return not all(self._is_accounted_for(path) for path in lacking)
+            # A package may keep the kernels for some GPUs apart, and call them only there.
+            return not (
+                self._has_code_for(gpu)
+                and all(self._is_by_design(library, images, gpu) for library, images in sources)
+                and all(map(self._is_accounted_for, lacking))
+            )
         if self.wanted.is_explicit:
             return False
         if not any(map(self._has_code_for, self._gpus())):
             return True
-        return self.was_built and not is_by_design and not self.context.gpus
+        return self.was_built and not all(
+            _is_for_newer_gpus(images, gpu) or self._is_of_use(images) for _, images in sources
+        )
+
+    def _is_by_design(self, library: Library, images: Sequence[Image], gpu: Gpu) -> bool:
+        """Return whether a source seems to have been kept from a GPU on purpose.
+
+        Our own builder, which leaves a record, follows the list as far as a source allows.
+        """
+        return _is_for_newer_gpus(images, gpu) or bool(library.record and self._is_of_use(images))
+
+    def _is_of_use(self, images: Sequence[Image]) -> bool:
+        torch = self.context.framework
+        return any(verdict.launch_error(images, gpu, torch) is None for gpu in self._gpus())
 
     def _is_accounted_for(self, path: str) -> bool:
         """Return whether a library is of use on some wanted GPU, or is for single chips alone."""
@@ -198,6 +211,10 @@ class Coverage:
             built = format_list(canonical(image.arch for images in sources for image in images))
             return BuildError(summary, f"cause: that code is for {built} alone")
         if self.was_built and self._is_listed(gpu):
+            if all(self.libraries[path].record for path in lacking) and all(
+                map(self._is_of_use, sources)
+            ):
+                return BuildError(summary, "cause: the build left it out, and has said why above")
             return BuildError(
                 summary,
                 "cause: the project's own build didn't follow the list, or ships a finished binary",

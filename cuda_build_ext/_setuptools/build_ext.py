@@ -19,6 +19,7 @@ from setuptools import errors as setuptools_errors
 from setuptools.command.build_ext import build_ext
 from setuptools.extension import Library
 
+from .. import _patches
 from .. import _pipeline as pipeline
 from .._build.context import BuildContext, current_context
 from .._build.coverage import LeftOutError, check_build, why_useless
@@ -362,8 +363,10 @@ class BuildExtension(EditableInstall, build_ext):
         recorder = CallRecorder(self.compiler)
         compiler = self.compiler
         self.compiler = recorder.compiler
+        is_cython = any(str(source).endswith((".pyx", ".py")) for source in extension.sources)
         try:
-            super().build_extension(extension)
+            with contextlib.nullcontext() if is_cython else _patches.without_cython():
+                super().build_extension(extension)
         finally:
             self.compiler = compiler
         spec = to_spec(extension, recorder, self.context)

@@ -69,8 +69,9 @@ def libraries(text):
     """Describe libraries, which `|` separates, by their sources, which `,` separates."""
     described = {}
     for number, library in enumerate(text.split("|")):
-        sources = [tuple(map(Image, archs(source))) for source in library.split(",")]
-        described[f"/site/{number}.so"] = SimpleNamespace(images=sources)
+        _, record, listed = library.rpartition("ours:")  # our own builder leaves a record
+        sources = [tuple(map(Image, archs(source))) for source in listed.split(",")]
+        described[f"/site/{number}.so"] = SimpleNamespace(images=sources, record=record)
     return described
 
 
@@ -96,11 +97,15 @@ def gaps(built, wanted, gpus="", was_built=True):
         ("8.0, 9.0a", "--arch 8.0", "", 0, 1),
         ("8.0 | 9.0a", "8.0+PTX", "8.0", 0, 1),
         ("8.0;9.0 | 9.0 | 9.0a", "--arch 8.0;9.0", "", 0, 1),
+        ("8.0;12.0 | ours: 8.0", "--arch 8.0;12.0", "", 0, 1),
+        ("ours: 8.0", "--arch 8.0;12.0", "", 1, 0),
+        ("ours: 12.0, 8.6", "--arch 12.0", "", 1, 0),
         # A list from a variable, which may be a Docker image's.
         ("8.0;9.0", "7.5;8.0;9.0", "", 0, 1),
         ("8.0;9.0", "7.5;8.0;9.0", "7.5", 1, 0),
         ("8.0;9.0", "8.0;9.0;12.0", "9.0", 0, 1),
-        ("8.0;9.0", "8.0;9.0;12.0", "", 1, 0),
+        ("8.0;9.0", "8.0;9.0;12.0", "", 0, 1),
+        ("9.0;12.0, 8.6", "9.0;12.0", "", 2, 0),
         ("9.0a", "7.5;8.0", "", 2, 0),
         ("8.0", "8.0", "9.0", 1, 0),
         ("8.0", "", "9.0", 1, 0),
@@ -113,7 +118,7 @@ def test_which_gaps_are_errors(built, wanted, gpus, errors, warnings):
 
 
 def test_a_published_wheel_need_not_cover_all_of_a_variables_list():
-    (gap,) = gaps("8.0;9.0", "8.0;9.0;12.0", was_built=False)
+    (gap,) = gaps("9.0;12.0, 9.0;10.0", "9.0;12.0", was_built=False)
     assert not gap.is_error
 
 
