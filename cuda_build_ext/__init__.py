@@ -9,13 +9,23 @@ import importlib
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ._errors import BuildError as BuildError
+    from ._errors import BuildTimeoutError as BuildTimeoutError
     from ._errors import CompileError as CompileError
+    from ._errors import Diagnostic as Diagnostic
+    from ._errors import MachineError as MachineError
+    from ._errors import MemoryLimitError as MemoryLimitError
     from ._errors import SettingError as SettingError
+    from ._jit.api import build as build
+    from ._jit.api import build_inline as build_inline
+    from ._jit.api import build_many as build_many
     from ._jit.api import compile_inline as compile_inline
     from ._jit.api import get_cuda_info as get_cuda_info
     from ._jit.api import get_plugin as get_plugin
     from ._jit.api import load as load
     from ._jit.api import load_inline as load_inline
+    from ._jit.result import BuildResult as BuildResult
+    from ._jit.result import Kernel as Kernel
+    from ._jit.result import open_result as open_result
     from ._setuptools.build_ext import BuildExtension as BuildExtension
     from ._setuptools.extension import CppExtension as CppExtension
     from ._setuptools.extension import CUDAExtension as CUDAExtension
@@ -42,8 +52,26 @@ __version__: str
 verbosity = "brief"  # how much get_plugin prints: "none", "brief" or "full"
 
 _NAMES_BY_MODULE = {
-    "_errors": ("BuildError", "CompileError", "SettingError"),
-    "_jit.api": ("compile_inline", "get_cuda_info", "get_plugin", "load", "load_inline"),
+    "_errors": (
+        "BuildError",
+        "BuildTimeoutError",
+        "CompileError",
+        "Diagnostic",
+        "MachineError",
+        "MemoryLimitError",
+        "SettingError",
+    ),
+    "_jit.api": (
+        "build",
+        "build_inline",
+        "build_many",
+        "compile_inline",
+        "get_cuda_info",
+        "get_plugin",
+        "load",
+        "load_inline",
+    ),
+    "_jit.result": ("BuildResult", "Kernel", "open_result"),
     "_setuptools.build_ext": ("BuildExtension",),
     "_setuptools.extension": ("CppExtension", "CUDAExtension"),
     "_setuptools.helpers": (

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ._errors import BuildError, SettingError
-from ._jit.loading import build_or_load
+from ._jit.finding import find_or_build
 from ._jit.request import JitRequest, Strings, absolute, split_flags
 from ._request import ExtensionSpec, rpath_flags, uses_cuda
 from ._toolchain.architectures import Arch, canonical
@@ -60,22 +60,16 @@ def get_plugin(
     cflags, cuda_cflags = split_flags(extra_cflags), split_flags(extra_cuda_cflags)
     request = JitRequest(
         name=name,
-        filename=f"{name}.so",
-        framework_id=f"{tf.__version__} {tf.version.GIT_VERSION} {tf.__file__}",
-        options=(cflags, cuda_cflags),
+        kind="tensorflow",
+        framework_id=f"tensorflow {tf.__version__} {tf.version.GIT_VERSION} {tf.__file__}",
+        options={"extra_cflags": cflags, "extra_cuda_cflags": cuda_cflags},
         sources=sources,
         inline={},
         describe_framework=lambda environment, settings: _describe_tensorflow(tf),
         make_spec=partial(_make_spec, name, cflags, cuda_cflags, tf.sysconfig.get_link_flags()),
         verbose=verbose,
     )
-    return build_or_load(request, _load_ops)
-
-
-def _load_ops(library: Path) -> Any:
-    import tensorflow as tf
-
-    return tf.load_op_library(str(library))
+    return find_or_build(request).load()
 
 
 def _describe_tensorflow(tf: Any) -> Framework:

@@ -176,7 +176,36 @@ _ATTRIBUTES = {
         "fix": "What to do about it, or an empty string.",
         "log": "The path of a log file, or an empty string.",
     },
-    "CompileError": {"output": "All that the compiler or linker printed."},
+    "BuildResult": {
+        "name": "The module's name.",
+        "path": "The library's path, in the cache. If it is pruned, `load` and `save` build again.",
+        "cached": "Whether no source had to be compiled.",
+        "seconds": "How long it took, not counting a wait for the other programs of `build_many`.",
+        "archs": 'The architectures that it has code for, such as `"8.0;9.0+PTX"`.',
+        "diagnostics": "A `Diagnostic` for each warning and note.",
+        "kernels": "A `Kernel` for each kernel and architecture.",
+    },
+    "CompileError": {
+        "output": "All that the compiler or linker printed.",
+        "diagnostics": "A `Diagnostic` for each message about the source that failed, up to 200.",
+    },
+    "Diagnostic": {
+        "file": "A path, or `None`. The strings of `build_inline` are `main.cpp` and `cuda.cu`, "
+        "and what it adds to them is `<headers>` and `<bindings>`.",
+        "line": "From 1, or `None`. Several strings count as if line breaks joined them.",
+        "column": "From 1, or `None`.",
+        "severity": '`"error"`, `"warning"` or `"note"`.',
+        "message": "The compiler's words.",
+    },
+    "Kernel": {
+        "name": "Its demangled name.",
+        "arch": 'The architecture, such as `"sm_90"`.',
+        "registers": "For each thread.",
+        "shared_memory": "Static bytes for each block.",
+        "stack": "Bytes for each thread.",
+        "spill_stores": "Bytes.",
+        "spill_loads": "Bytes.",
+    },
     "Toolkit": {
         "nvcc": "The path of its nvcc.",
         "root": "Its directory, as for `CUDA_HOME`.",
@@ -186,7 +215,7 @@ _ATTRIBUTES = {
         "library_dirs": "The directories with its libraries.",
     },
 }
-_METHODS = {"BuildExtension": ["with_options"]}
+_METHODS = {"BuildExtension": ["with_options"], "BuildResult": ["load", "save"]}
 
 
 def api_page() -> str:
@@ -231,7 +260,9 @@ def _public_bases(cls: type) -> str:
     public = importlib.import_module("cuda_build_ext").__all__
     names = []
     for base in cls.__bases__:
-        if base.__name__ in public or (base.__module__ == "builtins" and base is not object):
+        if base.__name__ in public or (
+            base.__module__ == "builtins" and base not in (object, tuple)
+        ):
             names.append(base.__name__)
         elif not base.__module__.startswith(("builtins", "cuda_build_ext")):
             names.append(f"{base.__module__}.{base.__name__}")
@@ -241,6 +272,7 @@ def _public_bases(cls: type) -> str:
 def _function_blocks(name: str, function: Any) -> list[str]:
     signature = inspect.signature(function)
     parameters = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    parameters = [each for each in parameters if each.name != "self"]
     call = f"{name}{inspect.Signature(parameters)}"
     if signature.return_annotation not in ("Any", "None"):
         call += f" -> {signature.return_annotation}"

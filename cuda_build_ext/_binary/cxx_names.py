@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from .._environment import Environment
 from .._process import run_capture
@@ -41,6 +41,14 @@ def demangled(names: Iterable[str], environment: Environment) -> dict[str, str]:
     if done.ok and done.last_line.startswith("["):
         for name, readable in zip(mangled, json.loads(done.last_line), strict=True):
             result[name] = readable or name
+    return result
+
+
+def all_demangled(names: Sequence[str], environment: Environment) -> dict[str, str]:
+    """Demangle any number of names, where `demangled` stops after as many as a command can take."""
+    result: dict[str, str] = {}
+    for start in range(0, len(names), _MAX_NAMES):
+        result |= demangled(names[start : start + _MAX_NAMES], environment)
     return result
 
 

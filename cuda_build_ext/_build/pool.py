@@ -70,9 +70,9 @@ class BuildPool:
         self._resume(task, None)
         return slot
 
-    def advance(self) -> None:
-        """Wait a moment for a step to finish, and let the builds act."""
-        step = self.scheduler.next_finished()
+    def advance(self, timeout: float = TICK) -> None:
+        """Wait up to this many seconds for a step to finish, and let the builds act."""
+        step = self.scheduler.next_finished(timeout)
         if step is not None:
             self._resume(step.task, step)
         if time.monotonic() >= self._next_tick:

@@ -72,14 +72,20 @@ def make_key(
     return Key(name, {part: digest_of(value) for part, value in parts.items()}, {})
 
 
-def load_key(
-    name: str, framework: str, arguments: object, environment: Environment, settings: Settings
-) -> Key:
-    """Make the key of a whole JIT load, without planning it or starting a compiler."""
+def load_variables(environment: Environment) -> dict[str, str | None]:
+    """Return the variables that are in the key of a JIT load."""
     variables = {variable: environment.get(variable) for variable in _FLAG_VARIABLES}
     for variable, value in environment.read_by_compilers().items():
         if variable not in TOOL_VARIABLES:
             variables[variable] = value
+    return variables
+
+
+def load_key(
+    name: str, framework: str, arguments: object, environment: Environment, settings: Settings
+) -> Key:
+    """Make the key of a whole JIT load, without planning it or starting a compiler."""
+    variables = load_variables(environment)
     values = [getattr(settings, setting) for setting in (*_SETTINGS_IN_MODE, *FLAG_SETTINGS)]
     mode = [__version__, *values]
     python = [sys.implementation.cache_tag, sys.abiflags]

@@ -81,6 +81,10 @@ class CommandKeys:
             keys.FLAGS: digest_of([real, self.environment.read_by_compilers()]),
             keys.SOURCE: digest_of([command.source, digest_of(prefix)]),
         }
+        # The preprocessor records its directory for -g, and never hears of nvcc's -lineinfo.
+        debug_flags = [each.name for each in command.options if Trait.DEBUG_INFO in each.traits]
+        if debug_flags and all(flag.endswith("info") for flag in debug_flags):
+            parts[keys.PROJECT_DIRECTORY] = ""
         return Key(f"includes of {command.source}", {**key.parts, **parts}, {})
 
     def for_link(self, extension: ExtensionPlan, objects: Sequence[str]) -> Key:

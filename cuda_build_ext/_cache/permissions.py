@@ -9,6 +9,7 @@ import stat
 from dataclasses import replace
 from pathlib import Path
 
+from .._files import make_directory, publish
 from .._settings import Settings
 from .store import FORMAT
 
@@ -106,6 +107,14 @@ def private_directory() -> str:
     return _private_directory(os.getpid())
 
 
+def private_copy(source: Path, library: Path) -> Path:
+    """Copy `source` into this process's own directory, under the digest and name of `library`."""
+    private = Path(private_directory(), library.parent.name, library.name)
+    if not private.exists():
+        publish(str(source), str(private))
+    return private
+
+
 @functools.cache
 def _private_directory(owner: int) -> str:
     """Make the private directory of one process. A forked child has another `owner`."""
@@ -114,8 +123,6 @@ def _private_directory(owner: int) -> str:
     import shutil
     import subprocess
     import tempfile
-
-    from .._files import make_directory
 
     usual = tempfile.gettempdir()
     usable = (path for path in (usual, "/tmp", "/var/tmp", "/dev/shm") if os.access(path, os.W_OK))

@@ -30,7 +30,7 @@ _BODY_START = len(_MAGIC) + 32
 _LENGTH_BYTES = 8
 _ABANDONED_AFTER = 3600  # seconds, for a staged file whose writer died
 # The kinds whose files must keep their own names.
-_ONE_DIRECTORY_EACH = ("kernels", "libraries", "wrappers")
+_ONE_DIRECTORY_EACH = ("kernels", "libraries", "sources", "wrappers")
 
 
 def digest_of(value: object) -> str:

@@ -1,7 +1,8 @@
 """The public functions that compile at run time.
 
-`load` and `load_inline` have the arguments and results of torch's. The others are the helpers that
-notebooks and StyleGAN-style projects each carry a copy of.
+`load` and `load_inline` have the arguments and results of torch's. Each is a build and then the
+result's `load`. The last three are helpers that notebooks and StyleGAN-style projects each carry a
+copy of.
 """
 
 from __future__ import annotations
@@ -9,15 +10,18 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from .._errors import BuildError, SettingError
-from .request import Directory, Paths, Strings, absolute, as_list, split_flags
-from .torch import Options, imported_torch, known_gpus, load_extension
-
-Functions = Mapping[str, str] | Iterable[str] | str | None
+from .finding import find_or_build
+from .inline import Functions, InlineSource, bindings
+from .loading import imported_torch
+from .machine import known_gpus
+from .request import Directory, JitRequest, Paths, Strings, absolute, as_list
+from .result import BuildResult
+from .torch import as_torch_arguments, make_request, torch_version
 
 _EXTENSION_HEADER = "#include <torch/extension.h>"
 _CUDA_HEADERS = ("#include <torch/types.h>", "#include <cuda.h>", "#include <cuda_runtime.h>")
@@ -75,13 +79,14 @@ def load(
     Raises:
         CompileError: A compiler or the linker failed.
         SettingError: An argument or a variable has a value that can't be used.
-        BuildError: torch, a source or a compiler is missing.
+        MachineError: A compiler is missing or was killed, or a disk is full.
+        BuildError: torch or a source is missing.
     """
-    arguments = _as_torch_arguments(locals())
-    paths = absolute(sources)
-    if with_sycl or any(path.endswith(".sycl") for path in paths) or needs_torchs_loader():
-        return _delegate_to_torch("load", {**arguments, "sources": list(paths)})
-    return load_extension(name, paths, {}, _options(arguments), build_directory, verbose)
+    arguments = {**locals(), "sources": list(absolute(sources))}
+    imported_torch()  # first, so that nothing is compiled that can't be loaded
+    if _is_for_torch(arguments):
+        return _delegate_to_torch("load", arguments)
+    return build(**arguments).load()
 
 
 def load_inline(
@@ -122,24 +127,126 @@ def load_inline(
         use_pch: Accepted for compatibility. It has no effect.
         no_implicit_headers: Include no header before the sources.
     """
-    arguments = _as_torch_arguments(locals())
-    if with_sycl or sycl_sources or needs_torchs_loader():
+    arguments = dict(locals())
+    imported_torch()
+    if _is_for_torch(arguments):
         return _delegate_to_torch("load_inline", arguments)
-    cpp_lines = as_list(cpp_sources) + bindings(
-        functions, handle_errors=with_pytorch_error_handling
-    )
-    cuda_lines = as_list(cuda_sources)
-    if not no_implicit_headers:
-        cpp_lines.insert(0, _EXTENSION_HEADER)
-        if cuda_lines:
-            cuda_lines = [*_CUDA_HEADERS, *cuda_lines]
-    inline = {"main.cpp": _join_lines(cpp_lines)}
-    if cuda_lines:
-        inline["cuda.cu"] = _join_lines(cuda_lines)
-    options = _options(arguments)
-    # torch's loader compiles in the build directory, so a header there is found.
-    options = options._replace(include_paths=options.include_paths + absolute(build_directory))
-    return load_extension(name, (), inline, options, build_directory, verbose)
+    return build_inline(**arguments).load()
+
+
+def build(
+    name: str,
+    sources: Paths,
+    extra_cflags: Strings = None,
+    extra_cuda_cflags: Strings = None,
+    extra_sycl_cflags: Strings = None,
+    extra_ldflags: Strings = None,
+    extra_include_paths: Paths = None,
+    build_directory: Directory = None,
+    verbose: bool = False,
+    with_cuda: bool | None = None,
+    with_sycl: bool | None = None,
+    is_python_module: bool = True,
+    is_standalone: bool = False,
+    keep_intermediates: bool = True,
+    *,
+    include_packages: Strings = None,
+    openmp: bool = False,
+    archs: Strings = None,
+    timeout: float | None = None,
+    memory_limit: int | str | None = None,
+) -> BuildResult:
+    """Compile source files as `load` does, and load nothing.
+
+    It needs no GPU or driver, and doesn't import torch. It is not for Windows, macOS, ROCm or SYCL.
+    The other arguments and errors are those of `load`.
+
+    Args:
+        archs: The GPU architectures, such as `"8.0;9.0"`, in place of `TORCH_CUDA_ARCH_LIST`.
+        timeout: Stop after this many seconds.
+        memory_limit: Stop if the compilers need more memory: bytes, or a size such as `"4G"`.
+
+    Raises:
+        BuildTimeoutError: The time ran out.
+        MemoryLimitError: One compiler alone passed the limit.
+    """
+    return find_or_build(_request_for_files(locals()))
+
+
+def build_inline(
+    name: str,
+    cpp_sources: Strings,
+    cuda_sources: Strings = None,
+    sycl_sources: Strings = None,
+    functions: Functions = None,
+    extra_cflags: Strings = None,
+    extra_cuda_cflags: Strings = None,
+    extra_sycl_cflags: Strings = None,
+    extra_ldflags: Strings = None,
+    extra_include_paths: Paths = None,
+    build_directory: Directory = None,
+    verbose: bool = False,
+    with_cuda: bool | None = None,
+    with_sycl: bool | None = None,
+    is_python_module: bool = True,
+    with_pytorch_error_handling: bool = True,
+    keep_intermediates: bool = True,
+    use_pch: bool = False,
+    no_implicit_headers: bool = False,
+    *,
+    include_packages: Strings = None,
+    openmp: bool = False,
+    archs: Strings = None,
+    timeout: float | None = None,
+    memory_limit: int | str | None = None,
+) -> BuildResult:
+    """Compile source strings as `load_inline` does, and load nothing.
+
+    The arguments and errors are those of `load_inline` and `build`.
+    """
+    return find_or_build(_request_for_strings(locals()))
+
+
+def build_many(
+    programs: Iterable[Mapping[str, Any]],
+    *,
+    timeout: float | None = 600,
+    progress: bool = True,
+    **shared: Any,
+) -> Generator[tuple[int, BuildResult | BuildError], None, None]:
+    """Compile any number of programs on all cores, and yield each outcome as it finishes.
+
+    Builds go on while the caller works on a result. Closing the iterator stops them. Without a
+    `memory_limit`, a program may take 80% of the memory that was free at the start.
+
+    Args:
+        programs: Each is a dict of arguments: for `build` if it has `sources`, and otherwise for
+            `build_inline`. They are read only a few ahead, so this may be a generator.
+        timeout: The seconds for each program, not counting its wait for the others.
+        progress: Show a bar in a terminal or notebook, and elsewhere a line every 30 seconds.
+        **shared: Arguments for each program that doesn't give them itself, such as `archs`.
+
+    Returns:
+        An iterator of pairs: a program's position, and its `BuildResult` or its `BuildError`.
+    """
+    import inspect
+
+    if isinstance(programs, (Mapping, str)):
+        raise SettingError("build_many takes several programs", fix="put this one into a list")
+    _require_own_builder({})
+    from .batch import build_all
+
+    def to_request(program: Mapping[str, Any]) -> JitRequest:
+        try:
+            given = {"timeout": timeout, **shared, **program}
+            bound = inspect.signature(build if "sources" in given else build_inline).bind(**given)
+        except TypeError as error:
+            raise SettingError(f"a program must be a dict of valid arguments: {error}") from None
+        bound.apply_defaults()
+        read = _request_for_files if "sources" in given else _request_for_strings
+        return read(bound.arguments)
+
+    return build_all(programs, to_request, show_progress=progress)
 
 
 def compile_inline(
@@ -183,12 +290,12 @@ def compile_inline(
         module = load_inline(name, cpp_source, cuda_source, functions=functions, **shared)
     else:
         # The bindings follow the functions in one file, so the functions need no declarations.
-        code = _join_lines([_EXTENSION_HEADER, cuda_source, *bindings(functions)])
+        source = InlineSource.of([_EXTENSION_HEADER], [cuda_source], bindings(functions))
         if needs_torchs_loader():
-            module = load_inline(name, "", code, **shared)
+            module = load_inline(name, "", source.text, **shared)
         else:
-            options = Options(cuda_cflags=(_OPTIMISE,))
-            module = load_extension(name, (), {"cuda.cu": code}, options, build_directory, verbose)
+            request = make_request({"name": name, **shared}, (), {"cuda.cu": source})
+            module = find_or_build(request).load()
     if verbose:
         print(f"{name} is ready after {time.monotonic() - started:.2f} s")
     return module
@@ -278,79 +385,48 @@ def get_plugin(
     return module
 
 
-def _as_torch_arguments(ours: Mapping[str, Any]) -> dict[str, Any]:
-    """Replace the arguments that torch's functions lack by the directories and flags they mean."""
-    arguments = dict(ours)
-
-    def extend(name: str, items: Iterable[str]) -> None:
-        arguments[name] = [*as_list(arguments[name]), *items]
-
-    packages = as_list(arguments.pop("include_packages"))
-    if packages:
-        from .._toolchain.nvidia_libraries import package_include_dirs
-
-        extend("extra_include_paths", package_include_dirs(packages, None))
-    if arguments.pop("openmp"):
-        from .._request import openmp_flags
-
-        cflags, cuda_cflags, ldflags = openmp_flags()
-        extend("extra_cflags", cflags)
-        extend("extra_cuda_cflags", cuda_cflags)
-        extend("extra_ldflags", ldflags)
-    return arguments
+def _request_for_files(given: Mapping[str, Any]) -> JitRequest:
+    arguments = {**given, "sources": absolute(given["sources"])}
+    _require_own_builder(arguments)
+    return make_request(arguments, arguments["sources"], {})
 
 
-def _options(arguments: Mapping[str, Any]) -> Options:
-    """Read the arguments that `load` and `load_inline` share."""
-    return Options(
-        cflags=split_flags(arguments["extra_cflags"]),
-        cuda_cflags=split_flags(arguments["extra_cuda_cflags"]),
-        ldflags=split_flags(arguments["extra_ldflags"]),
-        include_paths=absolute(arguments["extra_include_paths"]),
-        with_cuda=arguments["with_cuda"],
-        is_python_module=arguments["is_python_module"],
-        is_standalone=arguments.get("is_standalone", False),
+def _request_for_strings(arguments: Mapping[str, Any]) -> JitRequest:
+    _require_own_builder(arguments)
+    has_headers = not arguments["no_implicit_headers"]
+    module = bindings(
+        arguments["functions"], handle_errors=arguments["with_pytorch_error_handling"]
     )
-
-
-def bindings(functions: Functions, *, handle_errors: bool = True) -> list[str]:
-    """Return the lines of a pybind11 module that exports these functions."""
-    if functions is None:
-        return []
-    if isinstance(functions, Mapping):
-        docstrings = functions
-    elif isinstance(functions, Iterable):
-        docstrings = {name: name for name in as_list(functions)}
-    else:
-        raise SettingError(f"functions must be a name, a list or a dict, not {functions!r}")
-    lines = []
-    for name, docstring in docstrings.items():
-        if not (isinstance(name, str) and all(part.isidentifier() for part in name.split("::"))):
-            raise SettingError(f"functions: {name!r} is not the name of a function")
-        bound = f"torch::wrap_pybind_function({name})" if handle_errors else name
-        lines.append(f"  m.def({_string_literal(name)}, {bound}, {_string_literal(docstring)});")
-    return ["PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {", *lines, "}"]
-
-
-def _string_literal(text: str) -> str:
-    """Return any text as a C++ string literal."""
-    characters = []
-    for byte in str(text).encode():
-        is_plain = 32 <= byte < 127 and chr(byte) not in '"\\?'  # `??` can start a trigraph
-        characters.append(chr(byte) if is_plain else f"\\{byte:03o}")
-    return '"' + "".join(characters) + '"'
-
-
-def _join_lines(lines: Iterable[str]) -> str:
-    return "\n".join([*lines, ""])
+    cpp_headers = [_EXTENSION_HEADER] if has_headers else []
+    inline = {"main.cpp": InlineSource.of(cpp_headers, as_list(arguments["cpp_sources"]), module)}
+    cuda_strings = as_list(arguments["cuda_sources"])
+    if cuda_strings:
+        inline["cuda.cu"] = InlineSource.of(_CUDA_HEADERS if has_headers else (), cuda_strings)
+    return make_request(arguments, (), inline)
 
 
 def needs_torchs_loader() -> bool:
     """Return whether this is a platform that only torch's own loader supports."""
-    return sys.platform != "linux" or imported_torch().version.hip is not None
+    return sys.platform != "linux" or torch_version()[0].hip is not None
+
+
+def _is_for_torch(arguments: Mapping[str, Any]) -> bool:
+    """Return whether only torch's loader can compile what these arguments ask for."""
+    has_sycl = arguments.get("with_sycl") or arguments.get("sycl_sources")
+    has_sycl = has_sycl or any(path.endswith(".sycl") for path in arguments.get("sources", ()))
+    return bool(has_sycl) or needs_torchs_loader()
+
+
+def _require_own_builder(arguments: Mapping[str, Any]) -> None:
+    if _is_for_torch(arguments):
+        raise SettingError(
+            "on Windows and macOS, and for ROCm and SYCL, torch's loader compiles, "
+            "and it can't build without loading",
+            fix="call load or load_inline",
+        )
 
 
 def _delegate_to_torch(function: str, arguments: Mapping[str, Any]) -> Any:
     from .torch_fallback import delegate_to_torch
 
-    return delegate_to_torch(function, arguments)
+    return delegate_to_torch(function, as_torch_arguments(arguments))

@@ -1,8 +1,10 @@
 """The JIT cache: finished libraries, found again without starting a compiler.
 
-It has four kinds of entry in a `Store`:
+It has these kinds of entry in a `Store`:
 
 - `libraries`: the files themselves, each in a directory that is named after its digest.
+- `sources`: inline sources that a library's debug information names.
+- `modules`: the requests that were built under each name, to say how a further one differs.
 - `loads`: a `StoredBuild` for each build of a request, followed by the paths of its inputs.
 - `witnesses`: each build's manifest, which has the digests of those inputs.
 - `stamps`: the inputs' stat signature when they last matched the manifest. While the signature
@@ -14,16 +16,18 @@ from __future__ import annotations
 import marshal
 import os
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
-from .._cache.keys import RULES_VERSION, TOOL_VARIABLES, load_key
-from .._cache.store import FileHashes, Store, digest_of, is_settled
+from .._cache import permissions
+from .._cache.keys import RULES_VERSION, TOOL_VARIABLES, load_key, load_variables
+from .._cache.store import Entry, FileHashes, Store, digest_of, is_settled
 from .._environment import Environment
-from .._files import file_digest
-from .._settings import REPORT_SETTINGS, SETTINGS_NOT_IN_JIT_KEY, Settings
+from .._files import file_digest, write_atomically
+from .._settings import SETTINGS_NOT_IN_JIT_KEY, Settings, variable_of
 from .._version import __version__
 from .architecture_list import runs_on, spelled_out, with_users_gpus
 from .machine import (
@@ -42,9 +46,25 @@ _DIRECTORY_SEPARATOR = b"\0\0"
 _MISSING_FILE = (0, 0, 0, 0)
 
 
-def requested_reports(settings: Settings) -> dict[str, object]:
-    """Return the settings that ask for a report, with their values."""
-    return {name: getattr(settings, name) for name in REPORT_SETTINGS if getattr(settings, name)}
+class Facts(TypedDict):
+    """What a result says of its library. These are the keys of a stored format."""
+
+    archs: str
+    python: str  # the SOABI of the Python that it is for
+    cpu: str  # the CPU's description, if a flag such as -march=native ties the library to it
+    diagnostics: Sequence[Sequence[Any]]  # the fields of each `Diagnostic`
+    kernels: Sequence[Sequence[Any]]  # the fields of each `Kernel`, with its mangled name
+    sources: Sequence[Sequence[Any]]  # each one's path, repairs and `at_own_standard`
+    repairs: Sequence[str]
+    names_sources: bool  # whether it names its inline sources' directory, for a debugger
+
+
+class Found(NamedTuple):
+    """A finished library."""
+
+    library: Path
+    facts: Facts
+    is_cached: bool = True  # no source was compiled for it just now
 
 
 class StoredBuild(TypedDict):
@@ -62,6 +82,7 @@ class StoredBuild(TypedDict):
     located: list[object] | None  # the toolchain fingerprint
     toolchain: list[str]  # the files and directories that an image with no compiler may lack
     by: str  # the versions of this package and of its cache's rules
+    facts: Facts
     variant: str  # the key of its manifest and of its stat signature
 
 
@@ -79,12 +100,13 @@ class JitCache:
         self._gpus = cache(partial(_capabilities, request, environment, self.store))
         self.environment = environment = with_users_gpus(environment, self._gpus)
         self.settings = settings
-        in_key = {
+        self._settings_in_key = {
             name: value
             for name, value in vars(settings).items()
             if name not in SETTINGS_NOT_IN_JIT_KEY
         }
-        arguments = [request.filename, request.options, request.sources, request.inline, in_key]
+        arguments = [request.filename, request.options, request.sources, request.inline]
+        arguments.append(self._settings_in_key)
         self.key = load_key(request.name, request.framework_id, arguments, environment, settings)
         requested = environment.arch_list(settings.archs)
         self._requested_archs = requested[0] if requested else None
@@ -103,35 +125,93 @@ class JitCache:
         """Return where the library with this digest is stored."""
         return self.store.directory / "libraries" / digest[:24] / self.request.filename
 
-    def find(self, *, can_compile: bool = True) -> Path | None:
+    def keep_sources(self) -> str:
+        """Write the inline sources where they last as long as the library, and return the place."""
+        directory = self.store.directory / "sources" / self.key.digest[:24]
+        try:
+            self.store.prepare_directory(directory)
+            self._write_sources(directory)
+        except OSError:  # the cache is read-only or full
+            directory = Path(permissions.private_directory(), directory.name)
+            self._write_sources(directory)
+        return str(directory)
+
+    def _write_sources(self, directory: Path) -> None:
+        for name, source in self.request.inline.items():
+            write_atomically(directory / name, source.text.encode())
+            self.store.mark_used(directory / name)
+
+    def find(self, *, can_compile: bool = True) -> Found | None:
         """Return a library that is up to date, undamaged and fit for this machine's GPUs.
 
         Where no compiler is found, or `can_compile` is False, the tools that made it don't count.
         """
         for entry in self.store.variants("loads", self.key.digest):
-            build: StoredBuild = entry.about
-            # A variable that is unset now is no mismatch: a runtime image has no use for it.
-            if not self._tool_variables.items() <= build["tools"].items():
-                continue
-            if not self._has_architectures(build):
-                continue
-            fingerprint = self._fingerprint(build["question"]) if can_compile else None
-            if fingerprint is not None:
-                if fingerprint != build["located"] or self._tool_variables != build["tools"]:
-                    continue
-            if not self._is_up_to_date(build, entry.payload, can_compile=fingerprint is not None):
-                continue
-            library = self.library_path(build["digest"])
-            if _is_intact(library, build["digest"]):
+            if self._mismatch(entry, can_compile=can_compile) is None:
+                library = self.library_path(entry.about["digest"])
                 self.store.mark_used(entry.path)
                 self.store.mark_used(library)
-                return library
+                return Found(library, entry.about["facts"])
         return None
+
+    def explain_miss(self, *, can_compile: bool) -> list[str]:
+        """Return lines that say how the closest cached build differs from this request."""
+        builds = self.store.variants("loads", self.key.digest)
+        reasons = [self._mismatch(entry, can_compile=can_compile) for entry in builds]
+        differences = list(dict.fromkeys(filter(None, reasons)))
+        if not differences:
+            wanted = self._description()
+            others = self.store.variants("modules", digest_of(self.request.name))
+            candidates = (_differences(entry.about, wanted) for entry in others)
+            differences = min(filter(None, candidates), key=len, default=[])
+        if not differences:
+            return [f"the cache in {self.store.top} has no build of {self.request.name}"]
+        return [f"the cached build differs: {difference}" for difference in differences]
+
+    def _description(self) -> dict[str, str]:
+        """Return each part of the key as text, by the name that the user knows it by."""
+        request = self.request
+        settings = {variable_of(name): value for name, value in self._settings_in_key.items()}
+        parts = {
+            "the framework": request.framework_id,
+            "Python": f"{sys.implementation.cache_tag}{sys.abiflags}",
+            "cuda-build-ext": f"{__version__} {RULES_VERSION}",
+            "sources": request.sources,
+            **{
+                f"the hash of {name}": digest_of(each)[:12] for name, each in request.inline.items()
+            },
+            **request.options,
+            **settings,
+            **load_variables(self.environment),
+        }
+        return {name: _as_text(value) for name, value in parts.items()}
+
+    def _mismatch(self, entry: Entry, *, can_compile: bool) -> str | None:
+        """Say why a stored build of this request can't be used, or return None if it can."""
+        build: StoredBuild = entry.about
+        # A variable that is unset now is no mismatch: a runtime image has no use for it.
+        for name, value in self._tool_variables.items():
+            if build["tools"].get(name) != value:
+                return f"{name} was {_as_text(build['tools'].get(name))}, and is {value}"
+        if not self._has_architectures(build):
+            gpus = ";".join(f"{major}.{minor}" for major, minor in self._gpus())
+            wanted = gpus if self._follows_gpus else self._requested_archs
+            return f"it is for {build['archs']}, and not for {wanted or 'all architectures'}"
+        fingerprint = self._fingerprint(build["question"]) if can_compile else None
+        if fingerprint is not None:
+            if fingerprint != build["located"] or self._tool_variables != build["tools"]:
+                return "other compilers built it"
+        stale_reason = self._stale_reason(build, entry.payload, can_compile=fingerprint is not None)
+        if stale_reason is not None:
+            return stale_reason
+        library = self.library_path(build["digest"])
+        return None if _is_intact(library, build["digest"]) else f"{library} is gone or damaged"
 
     def put(
         self,
         digest: str,
         manifest: Manifest,
+        facts: Facts,
         *,
         archs: str,
         is_portable: bool,
@@ -153,12 +233,15 @@ class JitCache:
             located=self._fingerprint(query),
             toolchain=toolchain_paths,
             by=f"{__version__} {RULES_VERSION}",
+            facts=facts,
             variant="",
         )
         variant = digest_of([build, vars(manifest)])[:16]
         build["variant"] = variant
         self.store.put("witnesses", variant, vars(manifest))
         self.store.put("loads", self.key.digest, build, _pack_paths(manifest), variant)
+        name = digest_of(self.request.name)
+        self.store.put("modules", name, self._description(), variant=self.key.digest[:16])
 
     def _fingerprint(self, query: ToolchainQuery) -> list[object] | None:
         return toolchain_fingerprint(query, self.environment, self.settings)
@@ -187,22 +270,25 @@ class JitCache:
     def _follows_gpus(self) -> bool:
         return self._requested_archs is None or "native" in self._requested_archs.lower()
 
-    def _is_up_to_date(self, build: StoredBuild, paths: bytes, *, can_compile: bool) -> bool:
-        """Check a build's inputs. While none has been touched, the last full check stands."""
+    def _stale_reason(self, build: StoredBuild, paths: bytes, *, can_compile: bool) -> str | None:
+        """Say which input has changed. While none has been touched, the last full check stands."""
         signature, is_reliable = _stat_signature(paths)
         signature_key = build["variant"] if can_compile else f"{build['variant']}-runtime"
         checked = self.store.get("stamps", signature_key)
         if checked is not None and checked.about == signature:
-            return True
+            return None
         manifest = self.store.get("witnesses", build["variant"])
-        if manifest is None or not self._matches(manifest.about, build, can_compile=can_compile):
-            return False
-        if is_reliable:
+        if manifest is None:
+            return "the list of its inputs has been pruned"
+        reason = self._changed_input(manifest.about, build, can_compile=can_compile)
+        if reason is None and is_reliable:
             self.store.put("stamps", signature_key, signature)
-        return True
+        return reason
 
-    def _matches(self, stored: Mapping[str, Any], build: StoredBuild, *, can_compile: bool) -> bool:
-        """Return whether the inputs have the contents that a build's manifest lists."""
+    def _changed_input(
+        self, stored: Mapping[str, Any], build: StoredBuild, *, can_compile: bool
+    ) -> str | None:
+        """Say which input lacks the contents that a build's manifest lists, if any does."""
         from .._cache.manifest import Files, Manifest
 
         manifest = Manifest(**stored)
@@ -214,7 +300,23 @@ class JitCache:
         hashes = FileHashes(self.store)
         stale_reason = Files(os.sep, hashes).stale_reason(manifest)
         hashes.save()
-        return stale_reason is None
+        return stale_reason
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, (list, tuple)):
+        value = " ".join(value) or None
+    return "not set" if value is None else str(value)
+
+
+def _differences(built: Mapping[str, str], wanted: Mapping[str, str]) -> list[str]:
+    """Compare the descriptions of two requests."""
+    differences = []
+    for name in {**built, **wanted}:
+        before, now = built.get(name, _as_text(None)), wanted.get(name, _as_text(None))
+        if before != now:
+            differences.append(f"{name} was {before}, and is {now}")
+    return differences
 
 
 def _capabilities(request: JitRequest, environment: Environment, store: Store) -> list[Capability]:

@@ -1,4 +1,4 @@
-"""Take a JIT request to a loaded library: find it in the cache or build it, and load it once."""
+"""Load a finished library into this process, once."""
 
 from __future__ import annotations
 
@@ -11,108 +11,54 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO
 
-from .._cache import permissions
-from .._environment import Environment, read_environment
-from .._log import Reporter, reporter_for
-from .._settings import Settings, read_settings
-from .._signals import propagating_handler_errors
-from .cache import JitCache, requested_reports
-from .request import JitRequest
-
-Opener = Callable[[Path], Any]  # loads a library, and returns what the user's call returns
+from .._errors import BuildError, MachineError
+from .request import Kind
 
 # By process ID, because a fork copies a lock as it is, even while another thread holds it.
 _locks: dict[int, threading.RLock] = {}
-# What each opener returned, by the library's digest and the opener.
-_loaded: dict[tuple[str, Opener], Any] = {}
+# What loading returned, by the library's digest and its kind.
+_loaded: dict[tuple[str, Kind], Any] = {}
 
 
-def build_or_load(request: JitRequest, open_library: Opener) -> Any:
-    """Find or build the library, and return what `open_library` returns for it."""
-    with propagating_handler_errors():
-        environment = read_environment()
-        settings = read_settings(environment)
-        reporter = _make_reporter(request, environment, settings)
-        settings = _with_usable_cache(settings, reporter)
-        directory = _library_directory(request, environment, settings, reporter)
+class LibraryGoneError(MachineError):
+    """A library was pruned from the cache after it was built or found."""
 
-        library = _find_or_build(JitCache(directory, request, environment, settings), reporter)
-        # While the file is open, no new file can get its inode number.
-        held = _open_if_present(library)
-        if held is not None:
-            with held:
-                try:
-                    return _load_once(library, open_library)
-                except Exception:
-                    if _is_still_at(library, held):
-                        raise
-
-        # Another process pruned the library just now. Make it again where nobody prunes.
-        private = JitCache(permissions.private_directory(), request, environment, settings)
-        return _load_once(_find_or_build(private, reporter), open_library)
+    def __init__(self, library: Path) -> None:
+        super().__init__(
+            f"{library} is not there: it was pruned, or built on another machine",
+            fix="build it again; to move a result, use its save() and open_result()",
+        )
 
 
-def _make_reporter(request: JitRequest, environment: Environment, settings: Settings) -> Reporter:
-    """Return a reporter that, like torch's loader, is quiet unless it is asked to speak."""
-    is_verbose = request.verbose or settings.verbose
-    return reporter_for(
-        verbose=settings.verbose,
-        quiet=not (is_verbose or environment.is_under_run),
-        tools=is_verbose or settings.resources,  # that table is printed as ptxas's output
-    )
+def load_once(library: Path, kind: Kind) -> Any:
+    """Load a library, unless one with the same contents has been. Return what `load` returns.
+
+    torch and TensorFlow end the process when an operator is registered twice.
+    """
+    if kind == "executable":
+        if not library.exists():
+            raise LibraryGoneError(library)
+        return str(library.resolve())
+    key = (library.parent.name, kind)  # the directory is named after the digest
+    with _locks.setdefault(os.getpid(), threading.RLock()):
+        if key not in _loaded:
+            _loaded[key] = _load_unless_pruned(library, _OPENERS[kind])
+        return _loaded[key]
 
 
-def _with_usable_cache(settings: Settings, reporter: Reporter) -> Settings:
-    """Return settings with a cache. If the user's is off or unsafe, it is this process's own."""
-    settings, warning = permissions.without_unsafe_cache(settings)
-    if warning is not None:
-        reporter.warn(warning)
-    if settings.cache and settings.cache_dir:
-        return settings
-    return settings.updated({"cache": True, "cache_dir": permissions.private_directory()}, str)
-
-
-def _library_directory(
-    request: JitRequest, environment: Environment, settings: Settings, reporter: Reporter
-) -> str:
-    """Return where finished libraries go: where the caller said if that is safe, or the cache."""
-    named = request.build_directory or environment.get("TORCH_EXTENSIONS_DIR")
-    named = os.path.expanduser(named or "")
-    if named and not named.startswith("~"):  # with no home directory, a `~` stays as it is
-        directory = os.path.abspath(os.path.join(named, "cuda-build-ext"))
-        warning = permissions.unsafe_cache_warning(directory, settings)
-        if warning is None:
-            return directory
-        reporter.warn(warning)
-    assert settings.cache_dir is not None
-    return settings.cache_dir
-
-
-def _find_or_build(jit_cache: JitCache, reporter: Reporter) -> Path:
-    """Return the path of an up-to-date library, at a place from which it can be loaded."""
-    library = jit_cache.find()
-    if library is None:
-        from .build import build_once
-
-        library = build_once(jit_cache, reporter)
-    if requested_reports(jit_cache.settings):
-        from .build import report_once
-
-        report_once(jit_cache, library, reporter)
-    if not permissions.allows_running(library):
-        from .build import copy_to_private_directory
-
-        library = copy_to_private_directory(library, library)
-    if jit_cache.request.verbose or jit_cache.settings.verbose:
-        reporter.info(f"loading {library}")
-    return library
-
-
-def _open_if_present(library: Path) -> BinaryIO | None:
+def _load_unless_pruned(library: Path, open_library: Callable[[Path], Any]) -> Any:
     try:
-        return library.open("rb")
+        held = library.open("rb")  # while it is open, no new file can get its inode number
     except FileNotFoundError:
-        return None
+        raise LibraryGoneError(library) from None
+    with held:
+        try:
+            return open_library(library)
+        except Exception as error:
+            if not _is_still_at(library, held):
+                raise LibraryGoneError(library) from None
+            _add_advice(error)
+            raise
 
 
 def _is_still_at(library: Path, held: BinaryIO) -> bool:
@@ -123,26 +69,32 @@ def _is_still_at(library: Path, held: BinaryIO) -> bool:
         return False
 
 
-def _load_once(library: Path, open_library: Opener) -> Any:
-    """Call `open_library`, unless it has already loaded a library with the same contents.
+def _add_advice(error: Exception) -> None:
+    """Add the cause and the fix to the dynamic loader's error, if they are known."""
+    from .._binary.hints import explanation
 
-    torch and TensorFlow end the process when an operator is registered twice.
-    """
-    key = (library.parent.name, open_library)  # the directory is named after the digest
-    with _locks.setdefault(os.getpid(), threading.RLock()):
-        if key not in _loaded:
-            try:
-                _loaded[key] = open_library(library)
-            except ImportError as error:
-                from .._binary.hints import explanation
-
-                error.msg = f"{error.msg}{explanation(str(error))}"
-                raise
-        return _loaded[key]
+    message = f"{error} {error.__cause__ or ''}"  # torch wraps the loader's error in its own
+    advice = explanation(message)
+    if "libcuda.so.1" in message:
+        advice += "\n  to compile it without loading it, call build or build_inline"
+    if isinstance(error, ImportError):
+        error.msg = f"{error.msg}{advice}"
+    elif isinstance(error, OSError) and error.errno is None:
+        error.args = (f"{error}{advice}",)
 
 
-def import_module(library: Path) -> ModuleType:
+def imported_torch() -> Any:
+    """Import torch, or say how to get it."""
+    try:
+        import torch
+    except ImportError as error:
+        raise BuildError(f"torch can't be imported: {error}", fix="pip install torch") from error
+    return torch
+
+
+def _import_module(library: Path) -> ModuleType:
     """Import an extension module, even if another of its name has been imported."""
+    imported_torch()  # which loads the libraries that the module needs
     name = library.stem
     # pybind11 remembers a module by its full name, while Python finds the entry point by the last
     # part. So a second module of one name is imported as if from a package of its own.
@@ -157,6 +109,24 @@ def import_module(library: Path) -> ModuleType:
     spec.loader.exec_module(module)
     module.__name__ = name
     return module
+
+
+def _load_operators(library: Path) -> str:
+    imported_torch().ops.load_library(str(library))
+    return str(library)
+
+
+def _load_tensorflow_ops(library: Path) -> Any:
+    import tensorflow as tf
+
+    return tf.load_op_library(str(library))
+
+
+_OPENERS: dict[Kind, Callable[[Path], Any]] = {
+    "module": _import_module,
+    "operators": _load_operators,
+    "tensorflow": _load_tensorflow_ops,
+}
 
 
 def make_importable(module: ModuleType) -> None:

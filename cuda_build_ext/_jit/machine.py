@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 import sysconfig
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, TypedDict
@@ -19,6 +20,7 @@ from .._toolchain.locations import find_executables, nvcc_candidates
 
 if TYPE_CHECKING:
     from .._plan.commands import ExtensionPlan
+    from .._toolchain.gpus import Gpu
     from .._toolchain.torch_install import Framework
 
 Capability = tuple[int, int]
@@ -122,6 +124,23 @@ def _cpu_identity() -> str:
     from .._toolchain.resources import cpu_identity
 
     return cpu_identity()
+
+
+def known_gpus() -> list[Gpu] | None:
+    """Return torch's GPUs, or None if torch hasn't initialised CUDA yet.
+
+    Asking earlier would initialise CUDA, which the caller's forked children then couldn't use.
+    """
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None or not cuda.is_initialized():
+        return None
+    from .._toolchain.architectures import Arch
+    from .._toolchain.gpus import Gpu
+
+    return [
+        Gpu(cuda.get_device_name(index), Arch(*cuda.get_device_capability(index)))
+        for index in range(cuda.device_count())
+    ]
 
 
 def visible_capabilities(environment: Environment, store: Store) -> list[Capability]:

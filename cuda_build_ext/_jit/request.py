@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from .._errors import SettingError
+from .inline import InlineSource
 
 if TYPE_CHECKING:
     from .._build.context import BuildContext
@@ -20,22 +21,31 @@ if TYPE_CHECKING:
 Directory = str | os.PathLike[str] | None
 Paths = Iterable[str | os.PathLike[str]] | str | os.PathLike[str] | None
 Strings = Iterable[str] | str | None
+Kind = Literal["module", "operators", "executable", "tensorflow"]  # says how it is loaded
 
 
 class JitRequest(NamedTuple):
-    """One library to build or load. The two functions are called only if it must be built."""
+    """One library to build or find. The two functions are called only if it must be built."""
 
     name: str
-    filename: str
+    kind: Kind
     framework_id: str  # the version, revision and directory of torch or TensorFlow
-    options: object  # all else that the caller said and that can change the result, as JSON data
+    options: Mapping[str, object]  # the other arguments that can change the result, as JSON data
     sources: Sequence[str]  # absolute paths
-    inline: Mapping[str, str]  # source code, by file name
+    inline: Mapping[str, InlineSource]  # by file name
     describe_framework: Callable[[Environment, Settings], Framework | None]
     make_spec: Callable[[tuple[str, ...], BuildContext], ExtensionSpec]  # takes all the sources
     known_gpus: Sequence[Gpu] | None = None  # None unless the framework has initialised CUDA
     build_directory: Directory = None
     verbose: bool = False
+    archs: str | None = None  # takes the place of the user's list
+    timeout: float | None = None  # seconds
+    memory_limit: int | None = None  # bytes
+
+    @property
+    def filename(self) -> str:
+        """The name of the library or executable."""
+        return self.name if self.kind == "executable" else f"{self.name}.so"
 
 
 def as_list(value: Any) -> list[Any]:

@@ -1,99 +1,165 @@
-"""Make the JIT request for a torch extension, and load its result."""
+"""Make the JIT request for a torch extension from the arguments of `build` or `build_inline`."""
 
 from __future__ import annotations
 
+import functools
+import importlib.util
+import math
 import os
 import sys
 import sysconfig
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._environment import Environment
 from .._errors import BuildError, SettingError
 from .._settings import Settings
-from .loading import build_or_load, import_module
-from .request import Directory, JitRequest
+from .._settings.tables import parse_size
+from .inline import InlineSource, may_hold_headers
+from .loading import imported_torch
+from .machine import known_gpus
+from .request import JitRequest, Kind, absolute, as_list, split_flags
 
 if TYPE_CHECKING:
     from .._build.context import BuildContext
     from .._request import ExtensionSpec
-    from .._toolchain.gpus import Gpu
     from .._toolchain.torch_install import Framework
+
+
+_LEAST_MEMORY = 1024**2  # bytes; a smaller limit was meant in another unit
 
 
 class Options(NamedTuple):
     """The arguments of `load` that change what is built, apart from the sources."""
 
-    cflags: tuple[str, ...] = ()
-    cuda_cflags: tuple[str, ...] = ()
-    ldflags: tuple[str, ...] = ()
-    include_paths: tuple[str, ...] = ()
-    with_cuda: bool | None = None
-    is_python_module: bool = True
-    is_standalone: bool = False
+    extra_cflags: tuple[str, ...]
+    extra_cuda_cflags: tuple[str, ...]
+    extra_ldflags: tuple[str, ...]
+    extra_include_paths: tuple[str, ...]
+    with_cuda: bool | None
+    is_python_module: bool
+    is_standalone: bool
 
 
-def imported_torch() -> Any:
-    """Import torch, or say how to get it."""
-    try:
-        import torch
-    except ImportError as error:
-        raise BuildError(f"torch can't be imported: {error}", fix="pip install torch") from error
-    return torch
+def torch_version() -> tuple[Any, str]:
+    """Return `torch.version` and torch's path. A process that only builds needn't import torch."""
+    found = None if "torch" in sys.modules else _read_torch_version()
+    return found or (imported_torch().version, imported_torch().__file__)
 
 
-def known_gpus() -> list[Gpu] | None:
-    """Return torch's GPUs, or None if torch hasn't initialised CUDA yet.
+@functools.cache
+def _read_torch_version() -> tuple[Any, str] | None:
+    import runpy
 
-    Asking earlier would initialise CUDA, which the caller's forked children then couldn't use.
-    """
-    cuda = imported_torch().cuda
-    if not cuda.is_initialized():
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
         return None
-    from .._toolchain.architectures import Arch
-    from .._toolchain.gpus import Gpu
-
-    return [
-        Gpu(cuda.get_device_name(index), Arch(*cuda.get_device_capability(index)))
-        for index in range(cuda.device_count())
-    ]
+    path = os.path.join(os.path.dirname(spec.origin), "version.py")
+    return (SimpleNamespace(**runpy.run_path(path)), spec.origin) if os.path.isfile(path) else None
 
 
-def load_extension(
-    name: str,
-    sources: Sequence[str],
-    inline: Mapping[str, str],
-    options: Options,
-    build_directory: Directory,
-    verbose: bool,
-) -> Any:
-    """Build and load an extension, and return what `load` returns."""
+def as_torch_arguments(ours: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace the arguments that torch's functions lack by the directories and flags they mean."""
+    arguments = dict(ours)
+
+    def extend(name: str, items: Iterable[str]) -> None:
+        arguments[name] = [*as_list(arguments.get(name)), *items]
+
+    packages = as_list(arguments.pop("include_packages", None))
+    if packages:
+        from .._toolchain.nvidia_libraries import package_include_dirs
+
+        extend("extra_include_paths", package_include_dirs(packages, None))
+    if arguments.pop("openmp", False):
+        from .._request import openmp_flags
+
+        cflags, cuda_cflags, ldflags = openmp_flags()
+        extend("extra_cflags", cflags)
+        extend("extra_cuda_cflags", cuda_cflags)
+        extend("extra_ldflags", ldflags)
+    return arguments
+
+
+def make_request(
+    given: Mapping[str, Any], sources: Sequence[str], inline: Mapping[str, InlineSource]
+) -> JitRequest:
+    """Read and check the arguments that `build` and `build_inline` share."""
+    arguments = as_torch_arguments(given)
+    name, directory = arguments["name"], arguments.get("build_directory")
+    directory = os.path.abspath(directory) if directory else None
+    include_paths = absolute(arguments.get("extra_include_paths"))
+    if inline and directory and may_hold_headers(directory, inline.values()):
+        include_paths += (directory,)
+    options = Options(
+        extra_cflags=split_flags(arguments.get("extra_cflags")),
+        extra_cuda_cflags=split_flags(arguments.get("extra_cuda_cflags")),
+        extra_ldflags=split_flags(arguments.get("extra_ldflags")),
+        extra_include_paths=include_paths,
+        with_cuda=arguments.get("with_cuda"),
+        is_python_module=arguments.get("is_python_module", True),
+        is_standalone=arguments.get("is_standalone", False),
+    )
     _check_arguments(name, options)
     if not (sources or inline):
         raise SettingError(f"{name} has no sources")
-    torch = imported_torch()
-    request = JitRequest(
+    version, path = torch_version()
+    return JitRequest(
         name=name,
-        filename=name if options.is_standalone else f"{name}.so",
-        framework_id=f"{torch.__version__} {torch.version.git_version} {torch.__file__}",
-        options=[options, _changed_nvcc_flags()],
+        kind=_kind(options),
+        framework_id=f"torch {version.__version__} {version.git_version} {path}",
+        options={**options._asdict(), "COMMON_NVCC_FLAGS": _changed_nvcc_flags()},
         sources=sources,
         inline=inline,
         describe_framework=_describe_torch,
         make_spec=partial(_make_spec, name, options),
         known_gpus=known_gpus(),
-        build_directory=build_directory,
-        verbose=verbose,
+        build_directory=directory,
+        verbose=arguments.get("verbose", False),
+        archs=_read_archs(arguments.get("archs")),
+        timeout=_read_timeout(arguments.get("timeout")),
+        memory_limit=_read_memory_limit(arguments.get("memory_limit")),
     )
+
+
+def _kind(options: Options) -> Kind:
     if options.is_standalone:
-        # A function of its own for each call, so that a path isn't remembered as a module is.
-        return build_or_load(request, lambda executable: str(executable.resolve(strict=True)))
-    if options.is_python_module:
-        return build_or_load(request, import_module)
-    return build_or_load(request, _load_operators)
+        return "executable"
+    return "module" if options.is_python_module else "operators"
+
+
+def _read_archs(archs: object) -> str | None:
+    if archs is None:
+        return None
+    from .._toolchain.architectures import ArchList
+
+    text = ";".join(map(str, archs)) if isinstance(archs, (list, tuple)) else str(archs)
+    try:
+        ArchList.parse(text)
+    except SettingError as error:
+        raise SettingError(f"archs: {error.summary}", fix=error.fix) from None
+    return text
+
+
+def _read_timeout(timeout: object) -> float | None:
+    if timeout is None:
+        return None
+    if not (isinstance(timeout, (int, float)) and 0 < timeout <= math.inf):
+        raise SettingError(f"timeout is {timeout!r}", fix="give a number of seconds above 0")
+    return timeout
+
+
+def _read_memory_limit(limit: object) -> int | None:
+    if limit is None:
+        return None
+    size = parse_size(limit)
+    if size < _LEAST_MEMORY:
+        raise SettingError(
+            f"memory_limit is {limit!r}, which means {size} bytes", fix='give a size such as "4G"'
+        )
+    return size
 
 
 def _check_arguments(name: str, options: Options) -> None:
@@ -102,15 +168,12 @@ def _check_arguments(name: str, options: Options) -> None:
             "is_python_module and is_standalone exclude each other",
             fix="pass is_python_module=False",
         )
+    if not isinstance(name, str):
+        raise SettingError(f"the name {name!r} is not a string")
     is_file_name = bool(name.strip(".")) and os.sep not in name
     is_valid = name.isidentifier() if options.is_python_module else is_file_name
     if not (is_valid and name.isascii()):
         raise SettingError(f"{name!r} can't name an extension", fix="use letters, digits and _")
-
-
-def _load_operators(library: Path) -> str:
-    imported_torch().ops.load_library(str(library))
-    return str(library)
 
 
 def _changed_nvcc_flags() -> tuple[str, ...] | None:
@@ -147,13 +210,13 @@ def _make_spec(
         name=name,
         output="",
         sources=sources,
-        include_dirs=options.include_paths,
+        include_dirs=options.extra_include_paths,
         system_include_dirs=(sysconfig.get_path("include"),),
         system_includes=True,
-        cxx_flags=options.cflags,
-        nvcc_flags=options.cuda_cflags,
+        cxx_flags=options.extra_cflags,
+        nvcc_flags=options.extra_cuda_cflags,
         libraries=tuple(libraries),
-        link_flags=options.ldflags,
+        link_flags=options.extra_ldflags,
     )
     if options.is_standalone:
         # No `import torch` loads an executable's libraries for it.
@@ -167,7 +230,7 @@ def _implies_cuda(options: Options, context: BuildContext) -> bool:
     """Return whether it links to one of NVIDIA's libraries, and a toolkit can provide that."""
     from .._request import is_cuda_library
 
-    linked = (flag.removeprefix("-l") for flag in options.ldflags if flag.startswith("-l"))
+    linked = (flag.removeprefix("-l") for flag in options.extra_ldflags if flag.startswith("-l"))
     if options.with_cuda is not None or not any(map(is_cuda_library, linked)):
         return False
     try:

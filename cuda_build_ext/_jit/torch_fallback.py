@@ -11,6 +11,7 @@ from typing import Any
 from .._build.context import BuildContext, installed_torch
 from .._build.other_builder import FOR_PLATFORM, check_settings, torch_original
 from .._environment import Environment, exported, read_environment
+from .._errors import SettingError
 from .._log import Reporter, reporter_for
 from .._request import uses_cuda
 from .._settings import Settings, read_settings
@@ -19,8 +20,8 @@ from .._toolchain.flags import parse_nvcc_args, to_arguments
 from .._toolchain.locations import NVCC
 from .._toolchain.msvc import variables_for_cl
 from .._toolchain.toolkits import Toolkit, describe
+from .loading import imported_torch
 from .request import Strings, as_list
-from .torch import imported_torch
 
 
 def delegate_to_torch(function: str, arguments: Mapping[str, Any]) -> Any:
@@ -28,6 +29,7 @@ def delegate_to_torch(function: str, arguments: Mapping[str, Any]) -> Any:
     environment = read_environment()
     settings = read_settings(environment)
     reporter = reporter_for(verbose=settings.verbose, quiet=True)
+    require_leave_to_compile(settings)
     check_settings(settings, "torch's loader", FOR_PLATFORM, reporter)
     has_cuda = arguments.get("cuda_sources") or uses_cuda(arguments.get("sources", ()))
     if has_cuda and (settings.archs or settings.force_archs):  # settings that torch doesn't know
@@ -43,6 +45,15 @@ def delegate_to_torch(function: str, arguments: Mapping[str, Any]) -> Any:
         variables = variables_for_cl(environment, toolkit, reporter)
     with exported(variables):
         return original(**passed)
+
+
+def require_leave_to_compile(settings: Settings) -> None:
+    """Raise if compiling is forbidden. torch's loader can't be told only to look in its cache."""
+    if settings.compile == "never":
+        raise SettingError(
+            "CUDA_BUILD_EXT_COMPILE=never, and this load is left to torch, which may compile",
+            fix="unset CUDA_BUILD_EXT_COMPILE",
+        )
 
 
 def _torchs_toolkit(environment: Environment) -> Toolkit | None:

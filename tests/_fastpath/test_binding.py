@@ -8,7 +8,7 @@ from mini_torch import Mini
 
 from cuda_build_ext import CompileError
 from cuda_build_ext._fastpath.binding import read_binding
-from cuda_build_ext._jit.api import bindings
+from cuda_build_ext._jit.inline import bindings
 
 SHARED = "shared binding"  # the event of a source that was compiled with placeholders
 REUSED = "reused binding.s"

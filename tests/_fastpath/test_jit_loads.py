@@ -4,7 +4,9 @@ import shutil
 
 import pytest
 from loads import KERNEL, Script, module
-from projects import REPOSITORY, toolkit
+from projects import REPOSITORY, Output, toolkit
+
+from cuda_build_ext import build_many
 
 pytestmark = pytest.mark.integration
 
@@ -40,6 +42,25 @@ def test_a_fix_to_the_fast_path_compiles_a_cached_library_again(script, tmp_path
         PYTHONPATH=tmp_path / "site",
     )
     assert output.by("fast") == ["a.cpp", "a.cpp"]
+
+
+def test_a_batch_does_its_header_work_once_whatever_its_directories(monkeypatch, tmp_path):
+    report = tmp_path / "report.jsonl"
+    monkeypatch.setenv("CUDA_BUILD_EXT_REPORT", str(report))
+    monkeypatch.setenv("MAX_JOBS", "4")
+
+    def programs():
+        for number in range(3):
+            (tmp_path / str(number)).mkdir()
+            (tmp_path / str(number) / "model.py").touch()
+            source = f"{TORCH_HEADER}\nint value = {number};"
+            yield {"cpp_sources": source, "build_directory": tmp_path / str(number)}
+
+    outcomes = dict(build_many(programs(), name="m", no_implicit_headers=True))
+    assert len({result.path for result in outcomes.values()}) == 3
+    sources = Output.from_report("", report).sources
+    for event in ("reused prefix host", "reused index"):
+        assert sorted(event in source.events for source in sources) == [False, True, True]
 
 
 @pytest.mark.needs("ccache")

@@ -7,7 +7,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from cuda_build_ext import BuildError, SettingError, compile_inline, get_plugin, load, load_inline
+from cuda_build_ext import (
+    BuildError,
+    SettingError,
+    build,
+    build_inline,
+    compile_inline,
+    get_plugin,
+    load,
+    load_inline,
+)
 from cuda_build_ext._jit import api
 from cuda_build_ext._jit.request import absolute, split_flags
 
@@ -16,10 +25,13 @@ from cuda_build_ext._jit.request import absolute, split_flags
 def requested(monkeypatch):
     """Makes each loader return what it asked to have built."""
 
-    def describe(name, sources, inline, options, build_directory, verbose):
-        return SimpleNamespace(sources=sources, inline=inline, options=options)
+    def describe(request):
+        inline = {name: source.text for name, source in request.inline.items()}
+        described = SimpleNamespace(inline=inline, options=SimpleNamespace(**request.options))
+        return SimpleNamespace(load=lambda: described)
 
-    monkeypatch.setattr(api, "load_extension", describe)
+    monkeypatch.setattr(api, "find_or_build", describe)
+    monkeypatch.setattr(api, "imported_torch", lambda: None)
     monkeypatch.setattr(api, "needs_torchs_loader", lambda: False)
 
 
@@ -65,21 +77,37 @@ def test_functions_must_be_names(functions):
         api.bindings(functions)
 
 
-def test_an_inline_source_finds_headers_in_the_build_directory(requested):
-    options = load_inline("m", "", extra_include_paths="/mine", build_directory="/out").options
-    assert options.include_paths == ("/mine", "/out")
+@pytest.mark.parametrize(
+    ("files", "is_searched"),
+    [
+        ([], False),
+        (["main.cpp", "cuda.cu", "m.so", "cuda-build-ext", "model.py"], False),
+        (["m.so", "config.h"], True),
+        (["table.txt"], True),
+    ],
+)
+def test_the_build_directory_is_searched_if_it_may_hold_a_header(
+    files, is_searched, requested, tmp_path
+):
+    for name in files:
+        (tmp_path / name).touch()
+    source = '#include "table.txt"'
+    options = load_inline(
+        "m", source, extra_include_paths="/mine", build_directory=tmp_path
+    ).options
+    assert options.extra_include_paths == ("/mine", str(tmp_path))[: 1 + is_searched]
 
 
 def test_openmp_adds_to_the_callers_flags(requested):
     options = load("m", "a.cpp", extra_cflags=["-O1"], openmp=True).options
-    assert options.cflags == ("-O1", "-fopenmp")
-    assert "-fopenmp" in options.ldflags
+    assert options.extra_cflags == ("-O1", "-fopenmp")
+    assert "-fopenmp" in options.extra_ldflags
 
 
 def test_compile_inline_makes_one_file_unless_there_is_cxx_code(requested):
     alone = compile_inline("m", "int f() {}", functions="f")
     assert alone.inline.keys() == {"cuda.cu"} and 'm.def("f"' in alone.inline["cuda.cu"]
-    assert alone.options.cuda_cflags == ("-O3",)
+    assert alone.options.extra_cuda_cflags == ("-O3",)
     both = compile_inline("m", "int f() {}", "int f();", functions="f")
     assert 'm.def("f"' in both.inline["main.cpp"]
     own_module = compile_inline("m", "PYBIND11_MODULE(m, m) {}", functions="f")
@@ -103,12 +131,24 @@ def test_get_plugin_checks_its_arguments(requested):
         ("a-b", "a.cu", {}, "can't name an extension"),
         ("..", "a.cu", {"is_python_module": False}, "can't name an extension"),
         ("m", [], {}, "has no sources"),
+        ("m", "a.sycl", {}, "can't build without loading"),
+        ("m", "a.cu", {"archs": "banana"}, "archs: "),
+        ("m", "a.cu", {"timeout": 0}, "timeout is 0"),
+        ("m", "a.cu", {"timeout": float("nan")}, "timeout is nan"),
+        ("m", "a.cu", {"memory_limit": 4}, "which means 4 bytes"),
+        ("m", "a.cu", {"memory_limit": "much"}, "is not a size"),
     ],
 )
 def test_arguments_that_are_refused(name, sources, keywords, message, monkeypatch):
     monkeypatch.setattr(api, "needs_torchs_loader", lambda: False)
     with pytest.raises(SettingError, match=message):
-        load(name, sources, **keywords)
+        build(name, sources, **keywords)
+
+
+@pytest.mark.parametrize(("loader", "builder"), [(load, build), (load_inline, build_inline)])
+def test_a_builder_takes_the_arguments_of_its_loader(loader, builder):
+    expected = list(inspect.signature(loader).parameters.values())
+    assert list(inspect.signature(builder).parameters.values())[:-3] == expected
 
 
 @pytest.mark.integration

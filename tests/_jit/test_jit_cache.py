@@ -9,7 +9,7 @@ from cuda_build_ext._cache.manifest import Files, Manifest
 from cuda_build_ext._cache.store import FileHashes, digest_of
 from cuda_build_ext._environment import Environment
 from cuda_build_ext._jit import architecture_list
-from cuda_build_ext._jit.cache import JitCache
+from cuda_build_ext._jit.cache import Found, JitCache
 from cuda_build_ext._jit.machine import ToolchainQuery
 from cuda_build_ext._jit.request import JitRequest
 from cuda_build_ext._settings import Settings
@@ -36,7 +36,7 @@ class Machine:
 
     def cache(self, gpus=(), settings=None, path="bin", **variables):
         known = [Gpu("Fake GPU", Arch.from_number(number)) for number in gpus]
-        request = JitRequest("m", "m.so", "torch", [], [str(self.source)], {}, None, None, known)
+        request = JitRequest("m", "module", "torch", {}, [str(self.source)], {}, None, None, known)
         environment = Environment({"PATH": str(self.directory / path), **variables})
         return JitCache(str(self.directory / "cache"), request, environment, settings or Settings())
 
@@ -49,13 +49,14 @@ class Machine:
         cache.put(
             digest,
             Manifest(inputs),
+            {},
             archs=archs,
             is_portable=is_portable,
             is_pinned=is_pinned,
             query=QUERY,
             toolchain_paths=[str(self.header.parent)],
         )
-        return library
+        return Found(library, {})
 
 
 @pytest.fixture
@@ -68,7 +69,9 @@ def machine(tmp_path):
 def test_a_changed_file_is_a_miss(changed, path, machine):
     library = machine.store()
     assert machine.cache(path=path).find() == library
-    {"source": machine.source, "header": machine.header, "library": library}[changed].write_text("")
+    {"source": machine.source, "header": machine.header, "library": library.library}[
+        changed
+    ].write_text("")
     assert machine.cache(path=path).find() is None
 
 
@@ -164,6 +167,22 @@ def test_native_stands_for_the_gpus_of_the_machine_that_loads(machine):
     library = machine.store(archs="8.0", TORCH_CUDA_ARCH_LIST="native")
     assert machine.cache(["80"], TORCH_CUDA_ARCH_LIST="native").find() == library
     assert machine.cache(["90"], TORCH_CUDA_ARCH_LIST="native").find() is None
+
+
+@pytest.mark.parametrize(
+    ("asked", "difference"),
+    [
+        ({"gpus": ["90"]}, "it is for 8.0, and not for 9.0"),
+        ({"CUDA_BUILD_EXT_ARCHS": "9.0a"}, "it is for 8.0, and not for 9.0a"),
+        ({"CUDA_HOME": "/two"}, "CUDA_HOME was not set, and is /two"),
+        ({"CFLAGS": "-O1"}, "CFLAGS was not set, and is -O1"),
+        ({"settings": Settings(repair=True)}, "CUDA_BUILD_EXT_REPAIR was False, and is True"),
+    ],
+)
+def test_a_miss_is_explained(asked, difference, machine):
+    machine.store(archs="8.0")
+    explanation = machine.cache(**asked).explain_miss(can_compile=False)
+    assert explanation == [f"the cached build differs: {difference}"]
 
 
 def test_a_setting_that_is_added_later_is_in_the_key(machine):

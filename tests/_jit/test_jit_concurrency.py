@@ -11,11 +11,13 @@ pytestmark = pytest.mark.integration
 
 # Makes each process note that it starts to wait for another one's build.
 NOTE_WAITS = """
-import fcntl
+tries = []
 def note_wait(event, arguments):
-    if event == "fcntl.lockf" and arguments[1] == fcntl.LOCK_EX:
-        with open("waits", "a") as file:
-            file.write(".")
+    if event == "fcntl.lockf":
+        tries.append(event)
+        if len(tries) == 2:
+            with open("waits", "a") as file:
+                file.write(".")
 sys.addaudithook(note_wait)
 """
 

@@ -108,13 +108,13 @@ class Scheduler:
         self.cancel(self.steps_of(task))
         self.steps = [step for step in self.steps if step.task is not task]
 
-    def next_finished(self) -> Step | None:
-        """Return a step that has just finished, or None if none does within a tick.
+    def next_finished(self, timeout: float = TICK) -> Step | None:
+        """Return a step that has just finished, or None if none does within these seconds.
 
         After a step has failed, the caller must cancel the steps that wait for it.
         """
         self._start_steps()
-        step = self._wait_for_a_step()
+        step = self._wait_for_a_step(timeout)
         if step is None or not self._collect(step):
             return None
         self._start_steps()  # first, so that no core waits for the caller
@@ -122,7 +122,7 @@ class Scheduler:
 
     def enforce_limits(self) -> None:
         """Act on each task's time and memory, and on the machine's. Call this at every tick."""
-        self._count_time()
+        self.count_time()
         limited = [worker for step, worker in self._running.items() if step.task.memory_limit]
         used = memory_in_use(limited)
         for task in self.tasks:
@@ -133,7 +133,7 @@ class Scheduler:
                 self._limit_memory(task, {step: used[self._running[step]] for step in running})
         self._pause_if_memory_is_low()
 
-    def _count_time(self) -> None:
+    def count_time(self) -> None:
         """Add the time since the last look to each task that didn't only wait for other tasks."""
         before, self._last_look = self._last_look, time.monotonic()
         busy = {step.task for step in self._running if step not in self._paused}
@@ -163,12 +163,12 @@ class Scheduler:
         self._release(step).end()
         self._queue([step])
 
-    def _wait_for_a_step(self) -> Step | None:
-        """Return a step whose worker has ended or is sending its result, or None after a tick."""
+    def _wait_for_a_step(self, timeout: float) -> Step | None:
+        """Return a step whose worker has ended or is sending its result, or None in the end."""
         with selectors.PollSelector() as selector:
             for step, worker in self._running.items():
                 selector.register(worker.channel, selectors.EVENT_READ, step)
-            finished: list[Step] = [key.data for key, _ in selector.select(TICK)]
+            finished: list[Step] = [key.data for key, _ in selector.select(timeout)]
         return finished[0] if finished else None
 
     def _queue(self, steps: Iterable[Step]) -> None:
