@@ -112,7 +112,7 @@ class BuildPool:
 
 def run_alone(
     name: str,
-    build: Callable[[Slot[T]], Building[T]],
+    build: Callable[[Slot[Any]], Building[T]],
     budget: Budget,
     reporter: Reporter,
     timeout: float | None = None,
