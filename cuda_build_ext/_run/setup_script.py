@@ -139,6 +139,10 @@ def before_commands(distribution: Any, script: str) -> None:
             options = distribution.get_option_dict("bdist_wheel")
             options["compression"] = ("cuda-build-ext install", "stored")
     name = distribution.get_name()
+    if ".whl" in read_text(Path(script)):
+        from .published_wheels import check_downloads  # few builds need what that imports
+
+        check_downloads(name)
     names_an_extension = re.search(r"(?:CUDA|Cpp)Extension\b", read_text(Path(script)))
     if names_an_extension and not distribution.ext_modules:
         current_context(quiet=True, for_a_build=True).reporter.warn(
