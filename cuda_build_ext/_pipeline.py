@@ -56,6 +56,7 @@ def plan(request: BuildRequest, context: BuildContext) -> tuple[BuildPlan, dict[
         request.force,
         request.jobs,
         request.is_partial,
+        is_installed=any(spec.site_packages for spec in request.specs),
     )
     return planned, skipped
 

@@ -173,6 +173,8 @@ def _check(wheel: Path, sources: SourceHash, project: Project, torch: Framework)
     record, mismatch = import_check.choose(read_records(stored_record), torch)
     if mismatch:
         raise BuildError(mismatch)
+    if record.lazy:
+        raise BuildError("it needs a compiler at run time")
     if not record.sources:
         raise BuildError("its record has no hash of its sources")
     _check_sources(wheel, sources)

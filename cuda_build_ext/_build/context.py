@@ -154,7 +154,12 @@ class BuildContext:
 
     def budget(self, jobs: int | None = None) -> Budget:
         """Return the CPUs and memory that are free now, with the user's limits."""
-        return Budget.measure(self.environment, jobs)
+        budget = Budget.measure(self.environment, jobs)
+        initial = self.environment.initial
+        # A setup.py sets MAX_JOBS for the memory that its kernels take, and we compile none.
+        if self.settings.lazy and initial is not None:
+            return replace(budget, jobs=jobs or initial.count("MAX_JOBS"))
+        return budget
 
     def with_reporter(self, reporter: Reporter) -> BuildContext:
         """Return a context for a further build, with the facts that this one has probed so far."""

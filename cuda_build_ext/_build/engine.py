@@ -15,7 +15,7 @@ from .._environment import Environment
 from .._errors import BuildError
 from .._files import publish, temporary_directory
 from .._plan.commands import BuildPlan, ExtensionPlan
-from . import added_architectures, attempts, diagnostics, failures
+from . import added_architectures, attempts, diagnostics, failures, long_builds
 from .added_architectures import Trial
 from .attempts import Attempt
 from .cache_session import CacheSession
@@ -319,6 +319,8 @@ class _Build:
         released = [source for source in self._held if not self._cache.awaits_prefix(source)]
         self._held = [source for source in self._held if source not in released]
         self._compile(released)
+        if self._plan.is_installed:
+            long_builds.warn_if_long(self._unfinished_sources(), self._scheduler.jobs, self._context)
         for source in self._unfinished_sources():
             has_listed_inputs = source.latest_steps.has_listed_inputs
             if has_listed_inputs and has_listed_inputs():

@@ -6,13 +6,19 @@ those of a plain compile.
 
 from __future__ import annotations
 
-from functools import partial
+import functools
+import itertools
 
 from .._build.scheduler.step import CommandRunner
 from . import prefix, safety_checks
 from .context import HOST_PASS, FastContext, read_unit, write_unit
 from .dry_run import Argv, value_after
+from .header_owners import HeaderDirectories
+from .line_markers import MARKER_WITH_PATH
 from .step_cache import cached_index
+
+_LARGE_UNIT = 6_000_000  # characters
+_LEAST_SHARE = 1 / 7
 
 
 def preprocess_and_shake(
@@ -71,6 +77,9 @@ def _shake(
     if context.keep_whole_because:
         _note_kept_whole(context, runner, context.keep_whole_because)
         return unit
+    if not _is_worth_shaking(unit, context.headers):
+        runner.result.remarks.append(f"{context.source}: too little of it is torch's to tree-shake")
+        return unit
     # Not at the top: compiling its patterns takes 0.1 s, and many steps don't need them.
     from .tree_shake import UnreadableError, tree_shake
 
@@ -80,13 +89,29 @@ def _shake(
             context.headers,
             for_device=pass_name != HOST_PASS,
             strip_bodies=strip_bodies,
-            memo=partial(cached_index, context, runner),
+            memo=functools.partial(cached_index, context, runner),
         )
     except UnreadableError as error:
         _note_kept_whole(context, runner, str(error))
         return unit
     safety_checks.record_removals(context, pass_name, shaken)
     return shaken.unit
+
+
+def _is_worth_shaking(unit: str, headers: HeaderDirectories) -> bool:
+    """Return False for a large unit with little of torch in it, as with CUTLASS.
+
+    The tree shaker reads all of a unit, and would take longer than it saves the compilers.
+    """
+    if len(unit) < _LARGE_UNIT:
+        return True
+    is_torch_header = functools.cache(headers.is_torch_header)
+    markers = list(MARKER_WITH_PATH.finditer(unit))
+    torch_size = 0
+    for marker, following in itertools.pairwise(markers):
+        if is_torch_header(marker["path"]):
+            torch_size += following.start() - marker.end()
+    return torch_size >= _LEAST_SHARE * len(unit)
 
 
 def _note_kept_whole(context: FastContext, runner: CommandRunner, reason: str) -> None:

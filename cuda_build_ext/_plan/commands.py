@@ -109,6 +109,7 @@ class BuildPlan:
     is_partial: bool = False  # as in `BuildRequest`
     # Another build system links. Each extension has one source, and its output is that object.
     only_compiles: bool = False
+    is_installed: bool = False  # its binaries become part of a package, as a JIT load's don't
 
 
 def flags_without_threads(command: CompileCommand) -> tuple[str, ...]:

@@ -72,12 +72,12 @@ def toolkit():
     return cuda_build_ext.find_toolkit()
 
 
-def cuobjdump(*arguments):
+def cuobjdump(*arguments, directory=None):
     """Run cuobjdump, and return its output."""
     beside_torch = torch_directory().parent / "nvidia" / "cu13" / "bin"
     program = shutil.which("cuobjdump", path=f"{beside_torch}{os.pathsep}{os.environ['PATH']}")
     assert program, "cuobjdump is missing: install the test extra"
-    return run([program, *arguments])
+    return run([program, *arguments], cwd=directory)
 
 
 def architectures_in(library):
