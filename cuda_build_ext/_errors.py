@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from typing import NamedTuple
 
 
@@ -19,6 +21,17 @@ class Diagnostic(NamedTuple):
         return ": ".join(filter(None, (place, self.severity, self.message)))
 
 
+def for_command_prompt(fix: str) -> str:
+    """Respell the `export` and `unset` commands in a piece of advice for Windows' prompt."""
+
+    def unset(found: re.Match[str]) -> str:
+        commands = " & ".join(f'set "{name}="' for name in found[1].split())
+        return f"{commands} & " if found[2] else commands
+
+    fix = re.sub(r"\bunset((?: [A-Z_]{2,}\b)+)(; )?", unset, fix)
+    return re.sub(r"\bexport ([A-Z_]+=.*?)(?=, | && |  \(|$)", r'set "\1"', fix)
+
+
 class BuildError(RuntimeError):
     """A build can't go ahead. This is the base class of the package's errors.
 
@@ -32,7 +45,7 @@ class BuildError(RuntimeError):
         super().__init__(summary, *details)
         self.summary = summary
         self.details = details
-        self.fix = fix
+        self.fix = for_command_prompt(fix) if sys.platform == "win32" else fix
 
     def __str__(self) -> str:
         lines = [self.summary, *self.details]

@@ -156,7 +156,7 @@ def _requirements(config_settings: Config, *, is_editable: bool) -> list[str]:
             if not (project.distribution and may_be_prebuilt and prebuilt.find(project)):
                 requirements.append(compiler_wheels(missing_nvcc))
         requirements += _torch_requirements(project)
-        if project.context.settings.manylinux and not is_editable:
+        if project.context.settings.manylinux and not is_editable and sys.platform == "linux":
             requirements += REPAIR_TOOLS
         return requirements
 

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import os
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -150,7 +151,7 @@ def requirements_on_torch(requirements: Sequence[object]) -> list[Requirement]:
 def running_installer() -> Installer:
     """Describe the installer that started this process."""
     try:
-        parent = psutil.Process(os.getppid())
+        parent = _as_started(psutil.Process(_as_started(psutil.Process()).ppid()))
         argv, directory, variables = parent.cmdline(), parent.cwd(), parent.environ()
         uv = parent.exe() if parent.name() in ("uv", "uv.exe") else None
     except (psutil.Error, OSError):
@@ -169,6 +170,20 @@ def running_installer() -> Installer:
     return Installer("", tuple(argv[:1]), directory=directory, environment=environment)
 
 
+def _as_started(process: psutil.Process) -> psutil.Process:
+    """Return the launcher behind a process, or else the process itself.
+
+    On Windows, a virtual environment's python.exe only starts the real one, with its arguments.
+    """
+    if sys.platform != "win32":
+        return process
+    with contextlib.suppress(psutil.Error):
+        parent = process.parent()
+        if parent and parent.cmdline()[1:] == process.cmdline()[1:]:
+            return parent
+    return process
+
+
 def _names_pip(argument: str) -> bool:
-    pattern = r"(-m)?pip[\d.]*|pip\.pyz|__pip-runner__\.py"
+    pattern = r"(-m)?pip[\d.]*(\.exe)?|pip\.pyz|__pip-runner__\.py"
     return bool(re.fullmatch(pattern, os.path.basename(argument)))

@@ -33,6 +33,8 @@ spec = importlib.util.find_spec("torch")
 version = next((torch.version for torch in importlib.metadata.distributions(name="torch")), None)
 print(json.dumps([spec and spec.origin, version, sysconfig.get_config_var("SOABI")]))
 """
+# Where an environment has its Python. On Windows, conda puts it at the top.
+_PYTHONS = ("bin/python", "Scripts/python.exe", "python.exe")
 # pip sets these to hide the environment from the build.
 _ISOLATING_VARIABLES = ("PYTHONPATH", "PYTHONNOUSERSITE")
 # The options of uv that bear on which Python it takes.
@@ -93,7 +95,10 @@ class TargetEnvironment:
 def named_environment(path: str, environment: Environment) -> TargetEnvironment:
     """Find the Python that the setting `torch-python` names. Raises `BuildError`."""
     path = os.path.expanduser(path)
-    python = os.path.join(path, "bin/python") if os.path.isdir(path) else path
+    python = path
+    if os.path.isdir(path):
+        candidates = (os.path.join(path, name) for name in _PYTHONS)
+        python = next(filter(os.path.isfile, candidates), path)
     found = find_executables(python, environment)
     if not found:
         raise BuildError(
@@ -153,7 +158,7 @@ def active_environment(uv: Installer) -> TargetEnvironment | None:
 def _environment_at(prefix: Path, reason: str) -> TargetEnvironment | None:
     # A prefix such as /usr may hold several Pythons. uv builds with the one that it installs for.
     versioned = f"bin/python{sys.version_info.major}.{sys.version_info.minor}"
-    for name in (versioned, "bin/python", "Scripts/python.exe"):
+    for name in (versioned, *_PYTHONS):
         if (prefix / name).is_file():
             return TargetEnvironment(str(prefix / name), reason)
     return None

@@ -17,16 +17,18 @@ from pathlib import Path
 from .._errors import BuildError
 from .._toolchain.torch_install import Framework
 from . import elf, pe
-from .build_record import RECORD_FILE, BuildRecord, checked_record, read_records
-from .fatbin import device_code
+from .build_record import RECORD_FILE, BuildRecord, checked_record, is_torch_dll, read_records
+from .fatbin import device_code, rocm_architectures
 from .import_check import choose
 
 MAX_LIBRARY_SIZE = 4 * 1024**3  # unpacked, in a wheel
 _MAX_TEXT_SIZE = 16 * 1024**2
 
 
-def is_library(name: str) -> bool:
-    """Return whether a file's name is that of a shared library for Linux."""
+def is_library(name: str, platform: str = sys.platform) -> bool:
+    """Return whether a file's name is that of a shared library, by default for this platform."""
+    if platform == "win32":
+        return name.lower().endswith((".pyd", ".dll"))
     return re.search(r"\.so(?:\.[\d.]+)?$", name) is not None
 
 
@@ -43,15 +45,36 @@ def open_binary(path: str) -> Iterator[elf.Elf | pe.Pe]:
 class Library:
     """The facts about one shared library. Reading a damaged one raises `BuildError`."""
 
-    def __init__(self, file: elf.Elf) -> None:
-        self.file = file
+    def __init__(self, file: elf.Elf | pe.Pe) -> None:
         self.machine = file.machine
+        self.images = device_code(file)
+        self.rocm_archs = rocm_architectures(file)
+        self.file: elf.Elf | None = None  # a library for Windows isn't kept open
+        self.imports: dict[str, list[str]] = {}  # for Windows, the names it takes from each DLL
+        self.undefined: list[str] = []
+        self.versions_needed: dict[str, list[str]] = {}
+        self.record: BuildRecord | None = None
+        if isinstance(file, pe.Pe):
+            self.imports = file.imports()
+            self.needed = list(self.imports)
+            return
+        self.file = file
         self.needed = file.dynamic_strings(elf.DT_NEEDED)
         self.undefined = file.required_names()
         self.versions_needed = file.versions_needed()
-        self.images = device_code(file)
         comment = file.data(file.section_named(".comment"))
         self.record = checked_record(BuildRecord.from_comment(comment), file)
+
+    @property
+    def is_for_windows(self) -> bool:
+        return self.file is None
+
+    @property
+    def uses_torch(self) -> bool:
+        """Whether it links to one of torch's libraries."""
+        return any(
+            name.startswith(("libc10", "libtorch")) or is_torch_dll(name) for name in self.needed
+        )
 
 
 @dataclass
@@ -68,8 +91,12 @@ class Artifact:
     def add(self, path: str, contents: bytes | None = None) -> None:
         """Read a library from `contents`, or else from its path."""
         try:
-            file = elf.read_elf(path) if contents is None else elf.Elf(contents)
-            self.libraries[path] = Library(file)
+            if contents is None:
+                with open_binary(path) as file:
+                    self.libraries[path] = Library(file)
+            else:
+                kind = pe.Pe if contents.startswith(pe.MAGIC) else elf.Elf
+                self.libraries[path] = Library(kind(contents))
         except BuildError as error:
             raise BuildError(f"{path}: {error.summary}") from None
 
@@ -123,8 +150,19 @@ def find_artifact(name: str) -> Artifact:
     except (OSError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
         raise BuildError(f"{name} can't be read: {error}") from None
     if not artifact.libraries:
-        raise BuildError(f"{name} holds no shared library for Linux")
+        system = "Windows" if _platform_of(name) == "win32" else "Linux"
+        raise BuildError(f"{name} holds no shared library for {system}")
     return artifact
+
+
+def _platform_of(name: str) -> str:
+    """Return the platform that a wheel's name gives, and for anything else this platform."""
+    if not name.endswith(".whl"):
+        return sys.platform
+    tag = name.rpartition("-")[2]
+    if tag.startswith("win"):
+        return "win32"
+    return "linux" if "linux" in tag else sys.platform
 
 
 def _read_wheel(artifact: Artifact) -> None:
@@ -134,7 +172,7 @@ def _read_wheel(artifact: Artifact) -> None:
         for member in archive.infolist():
             name = member.filename
             is_text = name.endswith((".dist-info/METADATA", f".dist-info/{RECORD_FILE}"))
-            if not (is_text or is_library(name)):
+            if not (is_text or is_library(name, _platform_of(artifact.name))):
                 continue
             limit = _MAX_TEXT_SIZE if is_text else MAX_LIBRARY_SIZE
             if member.file_size > limit:
@@ -163,15 +201,18 @@ def _library_paths(name: str) -> list[Path]:
     for directory in map(Path, spec.submodule_search_locations or ()):
         found += _libraries_under(directory)
         # An import check is a package, and the library that it loads lies beside it.
-        found += directory.parent.glob(f"{directory.name}.*so")
+        found += filter(_is_library_file, directory.parent.glob(f"{directory.name}.*"))
     if not found and spec.origin and is_library(spec.origin):
         found.append(Path(spec.origin))
     return found
 
 
 def _libraries_under(directory: Path) -> list[Path]:
-    paths = sorted(directory.rglob("*.so*"))
-    return [path for path in paths if is_library(path.name) and path.is_file()]
+    return sorted(filter(_is_library_file, directory.rglob("*.*")))
+
+
+def _is_library_file(path: Path) -> bool:
+    return is_library(path.name) and path.is_file()
 
 
 def _find_spec(name: str) -> ModuleSpec | None:
@@ -202,7 +243,7 @@ def _read_distribution(artifact: Artifact) -> None:
         row = f"{library.relative_to(site).as_posix()},"
         for listing in site.glob("*.dist-info/RECORD"):
             try:
-                if any(line.startswith(row) for line in listing.read_text().splitlines()):
+                if any(line.startswith(row) for line in listing.read_text("utf-8").splitlines()):
                     distribution = importlib.metadata.PathDistribution(listing.parent)
                     artifact.metadata = distribution.read_text("METADATA") or ""
                     artifact.add_record(distribution.read_text(RECORD_FILE))

@@ -149,7 +149,7 @@ def is_torch_dll(name: str) -> bool:
     return re.fullmatch(r"(?:c10|torch)(?:_\w+)?\.dll", name, re.IGNORECASE) is not None
 
 
-def has_deferred_kernels(binary: Elf | Pe) -> bool:
+def has_deferred_kernels(binary: Elf | Pe | None) -> bool:
     """Return whether a library was built with `lazy`, and compiles some kernels on first use."""
     return isinstance(binary, Elf) and binary.section_named(LAZY_SECTION).size > 0
 

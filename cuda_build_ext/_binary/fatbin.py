@@ -6,6 +6,7 @@ each architecture.
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -125,3 +126,18 @@ def cuda_of_ptx(version: Version) -> Version:
     """Return the first version of CUDA that knows this version of PTX."""
     irregular = {(8, 6): Version(12, 7), (8, 7): Version(12, 8), (8, 8): Version(12, 9)}
     return irregular.get(version) or Version(version.major + 4, version.minor)
+
+
+def rocm_architectures(file: Elf | Pe) -> list[str] | None:
+    """List the AMD GPUs that a binary has code for, or return None if it has no code for ROCm.
+
+    The list is empty if that code is compressed.
+    """
+    if isinstance(file, Pe):
+        section = file.section(".hip_fatbin")
+    else:
+        section = file.data(file.section_named(".hip_fatbin"))
+    if not section:
+        return None
+    names = re.findall(rb"-amdgcn-amd-amdhsa--(gfx[0-9a-f]{3,4})", section)
+    return sorted({name.decode() for name in names})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import re
+import sys
 import sysconfig
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,12 +16,14 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from .._errors import BuildError
 from .._toolchain.architectures import can_run
 from .._toolchain.gpus import Gpu
+from .._toolchain.toolkit_choice import reinstall_with_cuda
 from .._toolchain.torch_install import Framework
 from .artifact import Artifact, Library
 from .elf import read_elf
 from .fatbin import Image, cuda_of_ptx
 from .hints import REINSTALL, diagnose
 from .loader import Binary, Loader, Scope, explain_undefined, run_paths, undefined_symbols_error
+from .windows_loader import dll_problem
 
 _TORCH_LIBRARY = re.compile(r"lib(?:c10|torch)\w*\.so")
 
@@ -37,11 +40,20 @@ def load_problems(artifact: Artifact, torch: Framework | None, loader: Loader) -
     if problem is not None:
         return [problem]
 
+    is_windows = sys.platform == "win32"
+    for path, library in artifact.libraries.items():
+        if library.is_for_windows != is_windows:
+            system = "Windows" if library.is_for_windows else "Linux"
+            return [BuildError(f"{os.path.basename(path)} is for {system}", fix=REINSTALL)]
+    if is_windows:
+        return _windows_problems(artifact, torch, loader)
+
     site = os.path.dirname(torch.root) if torch else sysconfig.get_path("platlib")
     # A wheel's paths are relative to site-packages, and the others are absolute.
     binaries = [
         Binary(os.path.join(site, path), library.file)
         for path, library in artifact.libraries.items()
+        if library.file
     ]
     bundled = {binary.name: binary for binary in binaries}
     for binary, library in zip(binaries, artifact.libraries.values(), strict=True):
@@ -50,6 +62,20 @@ def load_problems(artifact: Artifact, torch: Framework | None, loader: Loader) -
             _platform_problem(binary.name, library, torch)
             or _dependency_problem(library, scope)
             or _symbol_problem(scope, artifact)
+        )
+        if problem is not None:
+            return [problem]
+    return []
+
+
+def _windows_problems(
+    artifact: Artifact, torch: Framework | None, loader: Loader
+) -> list[BuildError]:
+    bundled = {os.path.basename(path).lower() for path in artifact.libraries}
+    for path, library in artifact.libraries.items():
+        name = os.path.basename(path)
+        problem = _platform_problem(name, library, torch) or dll_problem(
+            name, library.imports, bundled, torch, loader.environment
         )
         if problem is not None:
             return [problem]
@@ -103,7 +129,7 @@ def _missing_library_error(name: str, needed: str) -> BuildError:
     if _TORCH_LIBRARY.fullmatch(needed):
         return BuildError(
             f"{name} needs {needed}, which this torch lacks",
-            fix="pip install --force-reinstall torch  (PyPI's has CUDA on Linux)",
+            fix=reinstall_with_cuda("torch"),
         )
     is_driver = needed.startswith("libcuda.so")
     fix = "install NVIDIA's driver" if is_driver else "add its directory to LD_LIBRARY_PATH"

@@ -28,10 +28,13 @@ from .._process import run_capture
 from .._request import BuildRequest, ExtensionSpec, rpath_flags
 from .._settings import Settings, read_settings
 from .._toolchain import launchers
-from .._toolchain.architectures import can_run, format_list
+from .._toolchain.architectures import Arch, can_run, format_list
 from .._toolchain.compilers import Unusable
+from .._toolchain.msvc import Msvc, find_msvc
+from .._toolchain.rocm import find_rocm
+from .._toolchain.toolkit_choice import reinstall_with_cuda
 from .._toolchain.toolkits import Toolkit
-from . import layout
+from . import doctor_windows, layout
 
 _TEST_SOURCE = """
 extern "C" int puts(const char*);
@@ -45,6 +48,7 @@ int main() {
   return status || host != 42;
 }
 """
+_IS_WINDOWS = sys.platform == "win32"
 # The keys of the JSON report, in their order.
 _FACTS = """
     python torch toolkits toolkit compiler driver gpus targets jobs cache launcher kernel
@@ -80,6 +84,12 @@ def _rows(facts: dict[str, Any]) -> Iterator[layout.Row]:
         return pattern.format(**facts[name]) if facts[name] else if_missing
 
     yield "Python", describe("python", "{version} ({path})", "")
+    if facts["torch"] and "hip" in facts["torch"]:  # the other rows are about CUDA and our builder
+        yield "torch", "{version}, built with ROCm {hip}".format(**facts["torch"])
+        yield "ROCm", describe("toolkit", "{version} in {path} ({origin})", "none that works")
+        yield "archs", describe("targets", "{list} ({reason})", "as torch's builder chooses")
+        yield "builder", "torch's, with no cache or fast path"
+        return
     if facts["torch"] and facts["torch"]["cuda"]:
         yield "torch", "{version}, built with CUDA {cuda}".format(**facts["torch"])
     else:
@@ -156,19 +166,20 @@ class Checks:
         with self._collecting_problems():
             torch = installed_torch(environment, settings)
             if torch is None:
-                raise BuildError(
-                    f"torch is not installed for {sys.executable}", fix="pip install torch"
-                )
+                fix = reinstall_with_cuda("torch") if _IS_WINDOWS else "pip install torch"
+                raise BuildError(f"torch is not installed for {sys.executable}", fix=fix)
         context = BuildContext(environment, settings, reporter, torch)
-        for check in (
-            self._check_python,
-            self._describe_torch,
-            self._check_driver,
-            self._describe_jobs,
-            self._check_cache,
-            self._check_launcher,
-            self._check_toolchain,
-        ):
+        checks = [self._check_python, self._describe_torch, self._describe_jobs]
+        if _IS_WINDOWS:
+            checks += [doctor_windows.check_torch_paths, doctor_windows.check_project_paths]
+        if torch and torch.is_rocm:
+            checks.append(self._check_rocm)
+        elif _IS_WINDOWS:
+            checks += [self._check_driver, self._check_windows_toolchain]
+        else:
+            checks += [self._check_driver, self._check_cache, self._check_launcher]
+            checks.append(self._check_toolchain)
+        for check in checks:
             with self._collecting_problems():
                 check(context)
         self.warnings = list(reporter.warnings.values())
@@ -186,7 +197,9 @@ class Checks:
     def _check_python(self, context: BuildContext) -> None:
         """Check that Python's headers are installed."""
         self.facts["python"] = {"version": platform.python_version(), "path": sys.executable}
-        if not Path(sysconfig.get_path("include"), "Python.h").is_file():
+        if _IS_WINDOWS:
+            doctor_windows.check_python()
+        elif not Path(sysconfig.get_path("include"), "Python.h").is_file():
             fix = "apt install python{}.{}-dev".format(*sys.version_info)
             raise BuildError("Python's headers are not installed", fix=fix)
 
@@ -195,6 +208,8 @@ class Checks:
         if torch:
             cuda = str(torch.cuda) if torch.cuda else None
             self.facts["torch"] = {"version": torch.version, "cuda": cuda, "path": torch.root}
+            if torch.hip:
+                self.facts["torch"]["hip"] = torch.hip
 
     def _check_driver(self, context: BuildContext) -> None:
         """List the GPUs, and check that the driver can run torch's CUDA."""
@@ -247,6 +262,42 @@ class Checks:
         self._choose_host_compiler(context)
         self._build_kernel(context)
 
+    def _check_rocm(self, context: BuildContext) -> None:
+        """Check the ROCm with which torch's builder would compile."""
+        archs = context.environment.get("PYTORCH_ROCM_ARCH")
+        if archs:
+            self.facts["targets"] = {"list": archs, "reason": "PYTORCH_ROCM_ARCH"}
+        version, path, origin = find_rocm(context.environment, context.torch)
+        found = {"version": version, "path": path, "origin": origin, "fault": None}
+        self.facts["toolkits"] = [found]
+        self.facts["toolkit"] = {**found, "reason": "as torch's builder chooses"}
+        if _IS_WINDOWS:
+            self._check_msvc(context, None)
+
+    def _check_windows_toolchain(self, context: BuildContext) -> None:
+        """Check the toolkit and MSVC, each even if the other is missing, and build a kernel."""
+        toolkit = None
+        with self._collecting_problems():
+            context = self._choose_toolkit(context)
+            toolkit = context.toolkit
+            warning = doctor_windows.missing_math_headers(toolkit)
+            if warning:
+                context.reporter.warn_or_raise(warning, strict=False)
+            self._check_architectures(context)
+        compiler = self._check_msvc(context, toolkit)
+        if toolkit:
+            arch = "native" if context.gpus else f"sm_{_newest_architecture(toolkit).number}"
+            with self._test_kernel(context) as source:
+                doctor_windows.compile_kernel(source, arch, compiler, context)
+
+    def _check_msvc(self, context: BuildContext, toolkit: Toolkit | None) -> Msvc:
+        compiler = find_msvc(context.environment, toolkit)
+        version = str(compiler.version or "unknown")
+        self.facts["compiler"] = {"family": "msvc", "version": version, "path": compiler.cl}
+        doctor_windows.check_compiler(compiler, toolkit, context.environment)
+        doctor_windows.check_sdk(compiler, context.environment)
+        return compiler
+
     def _choose_toolkit(self, context: BuildContext) -> BuildContext:
         """List the toolkits and choose one. Return the context in which to try that toolkit."""
         listed = [_toolkit_facts(toolkit) for toolkit in context.installed_toolkits]
@@ -292,13 +343,11 @@ class Checks:
 
     def _build_kernel(self, context: BuildContext) -> None:
         """Build the test kernel into an executable, and run that if there is a GPU."""
-        # One architecture is enough to show that nvcc works, and more would only take time.
-        newest = max(arch for arch in context.toolkit.archs if not arch.suffix and not arch.minor)
         spec = ExtensionSpec(
             name="doctor",
             output="doctor",
             sources=("doctor.cu",),
-            archs="native" if context.gpus else str(newest),
+            archs="native" if context.gpus else str(_newest_architecture(context.toolkit)),
             base_link_flags=(),
             link_flags=rpath_flags(context.toolkit.runtime_dirs),
             uses_framework=False,
@@ -315,10 +364,17 @@ class Checks:
             report=None,
         )
         context = replace(context, settings=settings, known_gpus=context.gpus)
+        with self._test_kernel(context) as source:
+            pipeline.build(BuildRequest(str(source.parent), (spec,)), context)
+
+    @contextlib.contextmanager
+    def _test_kernel(self, context: BuildContext) -> Iterator[Path]:
+        """Yield a source to build into `doctor` beside it. Then run that, if there is a GPU."""
         with tempfile.TemporaryDirectory(prefix="cuda-build-ext-") as directory:
-            Path(directory, "doctor.cu").write_text(_TEST_SOURCE)
+            source = Path(directory, "doctor.cu")
+            source.write_text(_TEST_SOURCE)
             self.facts["kernel"] = "failed to compile"
-            pipeline.build(BuildRequest(directory, (spec,)), context)
+            yield source
             self.facts["kernel"] = "compiled, and not run: no GPU is visible"
             if context.gpus:
                 self._run_kernel(os.path.join(directory, "doctor"), context)
@@ -334,6 +390,11 @@ class Checks:
                 "nvidia-smi  (it shows whether the driver works, and the newest CUDA that it runs)"
             )
             raise BuildError(f"the kernel failed: {result.last_line}", *causes, fix=fix)
+
+
+def _newest_architecture(toolkit: Toolkit) -> Arch:
+    """Return one architecture, which is enough to show that nvcc works."""
+    return max(arch for arch in toolkit.archs if not arch.suffix and not arch.minor)
 
 
 def _toolkit_facts(toolkit: Toolkit | Unusable) -> dict[str, str | None]:

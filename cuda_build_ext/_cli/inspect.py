@@ -71,6 +71,8 @@ def _examine(artifact: Artifact, context: BuildContext) -> tuple[Report, list[Bu
     runs: bool | None = not problems
     if runs and has_device_code and not context.gpus:
         runs = None  # unknown
+    if runs and any(library.rocm_archs is not None for library in artifact.libraries.values()):
+        runs = None
 
     built_for = _built_for(record) if record else _infer_built_for(artifact)
     report = {
@@ -97,7 +99,9 @@ def _describe(path: str, library: Library, context: BuildContext) -> dict[str, o
         "ptx": [str(arch.with_ptx(False)) for arch in archs if arch.ptx],
         "needs": library.needed,
     }
-    if has_deferred_kernels(library.file):
+    if library.rocm_archs is not None:
+        entry["rocm_targets"] = library.rocm_archs
+    if library.file and has_deferred_kernels(library.file):
         from .._lazy.warm import readiness  # slow to import
 
         entry["deferred"] = readiness(library.file, path, context)
@@ -107,6 +111,8 @@ def _describe(path: str, library: Library, context: BuildContext) -> dict[str, o
 def _built_for(record: BuildRecord) -> dict[str, object]:
     """Return the torch, CUDA and C++ ABI that a build record names."""
     torch = f"{record.stable_abi} or newer" if record.stable_abi else record.torch
+    if record.torch_hip:
+        torch += f" with ROCm {record.torch_hip}"
     return {"torch": torch, "cuda": record.toolkit, "cxx11_abi": record.cxx11_abi}
 
 
@@ -136,7 +142,7 @@ def _infer_cuda(libraries: list[Library]) -> str | None:
                 if image.ptx_version:
                     return str(cuda_of_ptx(image.ptx_version))
     needed = " ".join(name for library in libraries for name in library.needed)
-    runtime = re.search(r"libcudart\S*\.so\.(\d+)", needed)
+    runtime = re.search(r"(?:libcudart\S*\.so\.|cudart64_)(\d\d)", needed)
     return runtime[1] if runtime else None
 
 
@@ -159,6 +165,8 @@ def _rows(report: Report) -> Iterator[layout.Row]:
         device_code = []
         if library["targets"]:
             device_code.append(f"machine code for {' '.join(library['targets'])}")
+        if "rocm_targets" in library:
+            device_code.append(" ".join(["code for ROCm", *library["rocm_targets"]]))
         if library["ptx"]:
             device_code.append(f"PTX for {' '.join(library['ptx'])}")
         yield "library", os.path.basename(library["path"])
@@ -173,4 +181,6 @@ def _rows(report: Report) -> Iterator[layout.Row]:
     yield "loads", "yes" if report["loads"] else "no"
     on_gpus = f", on {', '.join(report['gpus'])}" if report["gpus"] else ""
     answers = {True: f"yes{on_gpus}", False: "no", None: "unknown: no GPU is visible"}
+    if any("rocm_targets" in library for library in report["libraries"]):
+        answers[None] = "unknown: AMD's GPUs aren't checked"
     yield "runs", answers[report["runs"]]

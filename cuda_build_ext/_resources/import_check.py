@@ -222,8 +222,7 @@ def _requirement(name: str) -> str:
     """Return the arguments with which pip builds the package from its original source."""
     import importlib.metadata
     import json
-    import shlex
-    import urllib.parse
+    import urllib.request
 
     try:
         origin = json.loads(
@@ -232,15 +231,22 @@ def _requirement(name: str) -> str:
     except (ImportError, ValueError):
         origin = {}
     if "dir_info" in origin:
-        directory = shlex.quote(urllib.parse.unquote(origin["url"].removeprefix("file://")))
+        directory = _quoted(urllib.request.url2pathname(origin["url"].removeprefix("file://")))
         return f"-e {directory}" if origin["dir_info"].get("editable") else directory
     vcs = origin.get("vcs_info")
     if vcs:
         inside = f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
-        return shlex.quote(f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}{inside}")
+        return _quoted(f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}{inside}")
     if origin.get("url", "").endswith((".tar.gz", ".zip")):
-        return shlex.quote(origin["url"])
+        return _quoted(origin["url"])
     return f"--no-binary {name} {name}"
+
+
+def _quoted(argument: str) -> str:
+    """Quote an argument for this platform's shell."""
+    import shlex
+
+    return f'"{argument}"' if os.name == "nt" else shlex.quote(argument)
 
 
 if BUILT:

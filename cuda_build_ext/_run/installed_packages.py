@@ -153,8 +153,7 @@ def _read_artifact(name: str, distribution: Distribution) -> Artifact:
 
 def _is_extension(library: Library) -> bool:
     """Return whether a library uses torch or has device code."""
-    uses_torch = any(name.startswith(("libc10", "libtorch")) for name in library.needed)
-    return uses_torch or any(library.images)
+    return library.uses_torch or any(library.images)
 
 
 def _files(distribution: Distribution, is_wanted: Callable[[str], bool]) -> Iterator[Path]:

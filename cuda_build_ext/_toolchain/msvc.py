@@ -161,7 +161,7 @@ def _run_vcvarsall(
     try:
         # Only as UTF-16, which /u asks for, does cmd print every character.
         listing = subprocess.check_output(
-            f'cmd /u /c "{script}" x64 {option} && set',
+            f'cmd /u /c call "{script}" x64 {option} && set',
             stdin=subprocess.DEVNULL,
             stderr=subprocess.STDOUT,
             env=before,

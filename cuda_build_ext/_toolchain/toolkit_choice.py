@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -115,17 +116,26 @@ def require_cuda(framework: Framework) -> Version:
         raise BuildError(
             f"{framework} is {kind}, so CUDA extensions can't be built against it",
             f"{framework.name}: {framework.root}",
-            fix=f"pip install --force-reinstall {framework.name}  (PyPI's has CUDA on Linux)",
+            fix=reinstall_with_cuda(framework.name),
         )
     return framework.cuda
+
+
+def reinstall_with_cuda(package: str) -> str:
+    """Say how to replace a framework by a build of it that has CUDA."""
+    command = f"pip install --force-reinstall {package}"
+    if sys.platform == "win32":  # where PyPI's torch has none
+        return f"{command} --index-url https://download.pytorch.org/whl/cu130"
+    return f"{command}  (PyPI's has CUDA on Linux)"
 
 
 def no_toolkit(found: Found, wanted: Version | None, needed_by: str = "") -> BuildError:
     """Make the error for a machine with no working nvcc."""
     broken = [f"{nvcc.path}: {nvcc.why}" for nvcc in found if isinstance(nvcc, Unusable)]
+    system = "Program Files" if sys.platform == "win32" else "/usr/local/cuda*, /opt, Debian, NVHPC"
     return BuildError(
         f"{needed_by or 'this build'} needs nvcc, the CUDA compiler, and none was found",
-        "looked in: CUDA_HOME, PATH, NVIDIA's wheels, conda, /usr/local/cuda*, /opt, Debian, NVHPC",
+        f"looked in: CUDA_HOME, PATH, NVIDIA's wheels, conda, {system}",
         *broken,
         fix=install_command(wanted or Version(13, 0)),
     )
@@ -141,7 +151,9 @@ def install_command(version: Version) -> str:
     """Say how to install this version of the toolkit."""
     if version.major >= 13:
         return f'pip install "{compiler_wheels(version)}"'
-    if version.major == 12:  # PyPI's nvcc wheels before 13 hold only ptxas
+    # PyPI's nvcc wheels before 13 hold only ptxas. On Windows, conda's libraries aren't where
+    # torch's builder looks.
+    if version.major == 12 and sys.platform != "win32":
         return f"conda install -c conda-forge cuda-nvcc={version} cuda-version={version}"
     return f"install CUDA {version} from https://developer.nvidia.com/cuda-toolkit-archive"
 

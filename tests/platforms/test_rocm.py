@@ -7,12 +7,15 @@ from types import SimpleNamespace
 import fakes
 import pytest
 from installers import SITE, Demo, read, unpacked
-from projects import run
+from projects import clean_environment, run
 
 from cuda_build_ext._resources.import_check import choose
 
 TORCHS_HEADER = "// cudaStream_t\n"  # hipify would write a converted copy
+DEVICE_CODE = """__attribute__((section(".hip_fatbin"), used))
+static const char code[] = "hipv4-amdgcn-amd-amdhsa--gfx942";"""
 HIPCC = """
+[ "$1" = --version ] && echo "HIP version: 7.0.51831-a3e329ad8" && exit
 echo "$@" >> "$0.log"
 for argument; do
   shift
@@ -55,7 +58,7 @@ def built(tmp_path_factory):
     directory = tmp_path_factory.mktemp("rocm")
     demo = Demo(directory / "project", directory / "cache").copy_in("operators")
     kernel = demo.root / "csrc/kernel.cu"
-    kernel.write_text(f"#include <of_torch.h>\n{kernel.read_text()}")
+    kernel.write_text(f"#include <of_torch.h>\n{DEVICE_CODE}\n{kernel.read_text()}")
     torch, hipcc = rocm_torch(demo.root / ".venv"), rocm_home(directory / "rocm")
     variables = {
         "PYTHONPATH": torch.parent,
@@ -91,6 +94,36 @@ def test_a_wheel_of_operators_is_as_declared_and_imports_only_under_rocm(built):
     assert "demo.twice" in run(code, cwd=built.site, env=under_rocm)
     refusal = run(code, cwd=built.site, ok=False)
     assert "with ROCm 7.0, and this is torch 2." in refusal
+
+
+@pytest.mark.integration
+def test_inspect_shows_the_code_for_rocm(built):
+    inspect = [sys.executable, "-m", "cuda_build_ext", "inspect", built.wheel]
+    output = run(inspect, env=built.demo.environment(PYTHONPATH=built.torch.parent))
+    assert "2.14.1+rocm7.0 with ROCm 7.0" in output
+    assert "code for ROCm gfx942" in output
+    assert "runs       unknown" in output
+
+
+@pytest.mark.parametrize(
+    ("hip", "has_hipcc", "says"),
+    [
+        ("7.0.1", True, "No problem was found"),
+        ("6.4.1", True, "ROCm 7.0 cannot build for torch 2.14.1+rocm, built with 6.4"),
+        ("7.0.1", False, "install ROCm 7.0, and export ROCM_HOME"),
+    ],
+)
+def test_doctor_checks_hipcc_and_asks_for_no_cuda(hip, has_hipcc, says, tmp_path):
+    site = fakes.fake_torch(tmp_path / "site", "2.14.1+rocm", hip=hip)
+    if has_hipcc:
+        rocm_home(tmp_path / "rocm")
+    environment = clean_environment(PYTHONPATH=site, ROCM_HOME=tmp_path / "rocm")
+    doctor = [sys.executable, "-m", "cuda_build_ext", "doctor"]
+    output = run(doctor, ok=says.startswith("No"), env=environment)
+    assert says in output
+    assert f"built with ROCm {hip[:3]}" in output
+    assert "CUDA" not in output
+    assert "reinstall" not in output
 
 
 @pytest.mark.parametrize(
