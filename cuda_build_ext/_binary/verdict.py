@@ -121,7 +121,8 @@ def _dependency_problem(library: Library, scope: Scope) -> BuildError | None:
         if versions:
             lacking = set(versions) - read_elf(path).versions_defined()
             if lacking:
-                return _with_hint(f"{path}: version `{max(lacking)}' not found", REINSTALL)
+                message = f"{path}: version `{max(lacking)}' not found"
+                return _with_hint(f"{message} (required by {scope.binary.path})", REINSTALL)
     return None
 
 

@@ -30,6 +30,7 @@ from .._settings import Settings, read_settings
 from .._toolchain import launchers
 from .._toolchain.architectures import Arch, can_run, format_list
 from .._toolchain.compilers import Unusable
+from .._toolchain.mixed_toolkit import mixed_releases
 from .._toolchain.msvc import Msvc, find_msvc
 from .._toolchain.rocm import find_rocm
 from .._toolchain.toolkit_choice import reinstall_with_cuda
@@ -257,6 +258,9 @@ class Checks:
     def _check_toolchain(self, context: BuildContext) -> None:
         """Choose a toolkit, architectures and a host compiler, and build a kernel with them."""
         context = self._choose_toolkit(context)
+        mixed = mixed_releases(context.toolkit, context.framework)
+        if mixed is not None:  # the test kernel is too plain to show that
+            self.problems.append(mixed)
         with self._collecting_problems():
             self._check_architectures(context)
         self._choose_host_compiler(context)

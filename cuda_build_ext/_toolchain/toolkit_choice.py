@@ -91,7 +91,7 @@ class ToolkitChooser:
             return install_command(version)
         variable, other = self.named_by_user.origin, self._closest()
         if other and is_enough(other.release):
-            return f"unset {variable} to use the CUDA {other.release} found in {other.root}"
+            return f"unset {variable}  (to use the CUDA {other.release} found in {other.root})"
         return f"unset {variable}; {install_command(version)}"
 
 

@@ -44,7 +44,7 @@ def test_a_major_mismatch_names_both_versions_and_a_toolkit_that_fits():
     assert str(raised.value) == (
         "nvcc 12.8 cannot build for this torch (2.14.1, built with CUDA 13.0)\n"
         "  nvcc: /opt/cuda-12.8/bin/nvcc, chosen by CUDA_HOME\n"
-        "  fix:  unset CUDA_HOME to use the CUDA 13.0 found in /opt/cuda-13.0"
+        "  fix:  unset CUDA_HOME  (to use the CUDA 13.0 found in /opt/cuda-13.0)"
     )
 
 
