@@ -1,10 +1,11 @@
-"""Varied programs for `load_inline`: eight kinds of kernel, each with four operations."""
+"""Varied programs for `load_inline`: eight kinds of kernel, each with eight operations."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice, product
 from string import Template
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _INDEX = "int i = blockIdx.x * blockDim.x + threadIdx.x;"
 _TORCH = "#include <torch/extension.h>\n#include <cuda_runtime.h>\n"
@@ -146,11 +147,16 @@ $prototype {{
 }}""",
     ),
 }
-_VALUES = {
-    "relu": "fmaxf(v, 0.f)",
-    "swish": "v / (1.f + expf(-v))",
-    "tanh": "tanhf(v)",
-    "square": "v * v",
+# Each is an expression in CUDA, and the same for a tensor.
+_OPERATIONS = {
+    "relu": ("fmaxf(v, 0.f)", lambda v: v.relu()),
+    "swish": ("v / (1.f + expf(-v))", lambda v: v * v.sigmoid()),
+    "tanh": ("tanhf(v)", lambda v: v.tanh()),
+    "square": ("v * v", lambda v: v * v),
+    "sine": ("sinf(v)", lambda v: v.sin()),
+    "softsign": ("v / (1.f + fabsf(v))", lambda v: v / (1 + v.abs())),
+    "clamp": ("fminf(fmaxf(v, -1.f), 1.f)", lambda v: v.clamp(-1, 1)),
+    "softplus": ("log1pf(expf(v))", lambda v: v.exp().log1p()),
 }
 
 
@@ -161,11 +167,44 @@ class Program(NamedTuple):
     cpp_source: str
     cuda_source: str
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        sources = {"cpp_sources": self.cpp_source, "cuda_sources": self.cuda_source}
+        return {"name": self.name, **sources, "functions": [self.name]}
 
-def programs() -> Iterator[Program]:
-    for operation, value in _VALUES.items():
-        for kind, (prototype, source) in _KINDS.items():
-            name = f"{kind}_{operation}"
-            declared = Template(prototype).substitute(name=name)
-            cuda = Template(source).substitute(name=name, prototype=declared, value=value)
-            yield Program(name, f"{declared};", cuda)
+    def check(self, module: Any) -> None:
+        """Run the loaded program on the GPU, and compare its result with torch's own."""
+        import torch
+
+        kind, _, operation = self.name.partition("_")
+        run, (_, apply) = getattr(module, self.name), _OPERATIONS[operation]
+        x, y = torch.randn(2, 40, 40, device="cuda")
+        if kind == "add":
+            found, expected = run(x, y, 0.5), apply(x + 0.5 * y)
+        elif kind == "matmul":
+            found, expected = run(x, y), apply((x.double() @ y.double()).float())
+        elif kind == "reduce":
+            found, expected = run(x, 1), apply(x).sum(1)
+        elif kind == "stream":
+            found, expected = x, apply(x + y[0])
+            run(x, y[0])
+        elif kind == "accessor":
+            found, expected = run(x)[0], apply(x).T
+        elif kind == "half":
+            found, expected = run(x, 0.25), apply(x.half().float() + 0.25).half()
+        else:
+            found, expected = run(x), apply(x)
+        torch.testing.assert_close(found, expected, rtol=2e-3, atol=2e-3)
+
+
+def programs(count: int) -> Iterator[Program]:
+    """Yield up to 64 programs. Each eight in a row are of all kinds."""
+    if count > len(_OPERATIONS) * len(_KINDS):
+        raise ValueError(f"there are not {count} programs")
+    for operation, kind in islice(product(_OPERATIONS, _KINDS), count):
+        name = f"{kind}_{operation}"
+        value, _ = _OPERATIONS[operation]
+        prototype, source = _KINDS[kind]
+        declared = Template(prototype).substitute(name=name)
+        cuda = Template(source).substitute(name=name, prototype=declared, value=value)
+        yield Program(name, f"{declared};", cuda)

@@ -6,14 +6,14 @@ import argparse
 import subprocess
 import sys
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import median
 
 from build_time import BUILDERS, environment
-from jit_programs import Program, programs
+from jit_programs import Program
 
 MODULES = {**BUILDERS, "tvm-ffi": "tvm_ffi.cpp"}
 _SCRIPT = """
@@ -51,40 +51,26 @@ def seconds(builder: str, top: Path, program: Program) -> float:
     return float(subprocess.check_output(argv, env=variables, cwd=top).splitlines()[-1])
 
 
-def one_at_a_time(builder: str, top: Path) -> dict[str, float]:
+def cases(builder: str, top: Path) -> Iterator[tuple[str, float]]:
     load, program = partial(seconds, builder, top), partial(small, builder)
+    yield "Cold", load(program("shift", "x[i] + 2"))
+    yield "A second kernel", load(program("scale", "x[i] * 2"))
     edited = program("scale", "x[i] * 3")
-    return {
-        "Cold": load(program("shift", "x[i] + 2")),
-        "A second kernel": load(program("scale", "x[i] * 2")),
-        "Its body edited": load(edited),
-        "Warm, median of 7": median(load(edited) for _ in range(7)),
-        "A third, with another signature": load(program("halve", "x[i] / 2", ", double unused")),
-    }
-
-
-def many_at_once(builder: str, top: Path) -> dict[str, float]:
-    started = time.monotonic()
-    with ThreadPoolExecutor(8) as pool:
-        each = list(pool.map(partial(seconds, builder, top), programs()))
-    return {
-        f"{len(each)} programs, 8 processes, in all": time.monotonic() - started,
-        "One of those, geometric mean": geometric_mean(each),
-    }
+    yield "Its body edited", load(edited)
+    yield "Warm, median of 7", median(load(edited) for _ in range(7))
+    yield "Another signature", load(program("halve", "x[i] / 2", ", double unused"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--builders", nargs="+", choices=MODULES, default=list(BUILDERS))
-    parser.add_argument("--many", action="store_true", help="load 32 programs from an empty cache")
+    parser.add_argument("--cases", type=int, help="stop after this many of the five")
     options = parser.parse_args()
-    times = {}
+    print("| Builder | Case | Seconds |\n|---|---|---|")
     for builder in options.builders:
         with tempfile.TemporaryDirectory() as top:
-            times[builder] = (many_at_once if options.many else one_at_a_time)(builder, Path(top))
-    print(f"| Case, in seconds | {' | '.join(times)} |\n{'|---' * (len(times) + 1)}|")
-    for case in times[options.builders[0]]:
-        print(f"| {case} | {' | '.join(f'{row[case]:.3f}' for row in times.values())} |")
+            for case, taken in islice(cases(builder, Path(top)), options.cases):
+                print(f"| {builder} | {case} | {taken:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

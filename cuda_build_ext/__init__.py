@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from ._jit.result import BuildResult as BuildResult
     from ._jit.result import Kernel as Kernel
     from ._jit.result import open_result as open_result
+    from ._run.activation import activate as activate
+    from ._run.activation import deactivate as deactivate
     from ._setuptools.build_ext import BuildExtension as BuildExtension
     from ._setuptools.extension import CppExtension as CppExtension
     from ._setuptools.extension import CUDAExtension as CUDAExtension
@@ -72,6 +74,7 @@ _NAMES_BY_MODULE = {
         "load_inline",
     ),
     "_jit.result": ("BuildResult", "Kernel", "open_result"),
+    "_run.activation": ("activate", "deactivate"),
     "_setuptools.build_ext": ("BuildExtension",),
     "_setuptools.extension": ("CppExtension", "CUDAExtension"),
     "_setuptools.helpers": (

@@ -10,6 +10,7 @@ import venv
 from pathlib import Path
 
 import pytest
+from loads import module
 from projects import PACKAGES, REPOSITORY, architectures_in, call, function, kernel, run
 
 DOCS = REPOSITORY / "docs"
@@ -249,6 +250,44 @@ def test_load(project, shell):
     _, code = examples("jit.md", "python")
     write_ops(project)
     shell.python(code + "assert ops.value == 7")
+
+
+# One module that needs none of torch's headers, and one with a mistake.
+PROGRAMS = f"""
+sources = [{module(7)!r}, "int a;\\nint b = oops;"]
+programs = [{{"name": "m", "cpp_sources": each, "no_implicit_headers": True}} for each in sources]
+"""
+
+
+@pytest.mark.integration
+def test_building_without_loading(project, shell):
+    (many,) = examples("jit.md", "python", "Many programs")
+    (one,) = examples("jit.md", "python", "Build without loading")
+    each = "".join(f"program = programs[{position}]\n{one}" for position in (0, 1))
+    output = shell.python(f"{PROGRAMS}{many}{each}assert module.value == 7")
+    assert "1 compiling main.cpp for m failed" in output and "main.cpp 2 9 error" in output
+    assert [path.name for path in project.root.glob("*.kernel")] == ["0.kernel"]
+
+
+@pytest.mark.integration
+@pytest.mark.slow  # it downloads Ray
+def test_a_cpu_pool_that_feeds_a_gpu_worker(shell, tmp_path):
+    run([sys.executable, "-m", "pip", "install", "--target", tmp_path / "ray", "ray"])
+    (code,) = examples("jit.md", "python", "Move a result")
+    start = """
+import ray
+ray.init(num_cpus=2, num_gpus=1, include_dashboard=False, _node_ip_address="127.0.0.1",
+         object_store_memory=100 << 20)
+def evaluate(module):
+    return f"the value is {module.value}"
+"""
+    output = shell.python(
+        PROGRAMS + start + code,
+        PYTHONPATH=tmp_path / "ray",
+        RAY_USAGE_STATS_ENABLED=0,
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0,  # on Linux too, this keeps Ray on the loopback address
+    )
+    assert "the value is 7\n" in output and "compiling main.cpp for m failed\n" in output
 
 
 @pytest.mark.integration

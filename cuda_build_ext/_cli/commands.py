@@ -16,6 +16,7 @@ from .._environment import exported, read_environment
 from .._errors import BuildError, SettingError
 from .._intercept.main import intercept
 from .._isolation import FETCHED_DIRECTORY
+from .._jit.cache import cached_modules
 from .._log import write_message
 from .._proxies import VIEWS_DIRECTORY
 from .._run.command import exec_command
@@ -168,11 +169,20 @@ def cache(arguments: argparse.Namespace) -> int:
     for kind, used in usage.items():
         print(f"{kind:<10}{used.entries} ({readable_size(used.size)})")
     _print_fetched_toolkits(fetched)
+    _print_modules(store)
     if arguments.action != "show" and total > limit:
         raise BuildError(
             f"some files in {store.directory} could not be removed", fix="check its permissions"
         )
     return 0
+
+
+def _print_modules(store: Store) -> None:
+    """Print a line for each name under which JIT builds are cached."""
+    for module in cached_modules(store):
+        builds = "1 build" if module.builds == 1 else f"{module.builds} builds"
+        archs = f", for {' and '.join(module.archs)}" if module.archs else ""
+        print(f"{'module':<10}{module.name}: {builds} ({readable_size(module.size)}){archs}")
 
 
 def _print_fetched_toolkits(directory: Path) -> None:

@@ -84,7 +84,7 @@ def load(
     """
     arguments = {**locals(), "sources": list(absolute(sources))}
     imported_torch()  # first, so that nothing is compiled that can't be loaded
-    if _is_for_torch(arguments):
+    if is_for_torch(arguments):
         return _delegate_to_torch("load", arguments)
     return build(**arguments).load()
 
@@ -129,7 +129,7 @@ def load_inline(
     """
     arguments = dict(locals())
     imported_torch()
-    if _is_for_torch(arguments):
+    if is_for_torch(arguments):
         return _delegate_to_torch("load_inline", arguments)
     return build_inline(**arguments).load()
 
@@ -410,7 +410,7 @@ def needs_torchs_loader() -> bool:
     return sys.platform != "linux" or torch_version()[0].hip is not None
 
 
-def _is_for_torch(arguments: Mapping[str, Any]) -> bool:
+def is_for_torch(arguments: Mapping[str, Any]) -> bool:
     """Return whether only torch's loader can compile what these arguments ask for."""
     has_sycl = arguments.get("with_sycl") or arguments.get("sycl_sources")
     has_sycl = has_sycl or any(path.endswith(".sycl") for path in arguments.get("sources", ()))
@@ -418,7 +418,7 @@ def _is_for_torch(arguments: Mapping[str, Any]) -> bool:
 
 
 def _require_own_builder(arguments: Mapping[str, Any]) -> None:
-    if _is_for_torch(arguments):
+    if is_for_torch(arguments):
         raise SettingError(
             "on Windows and macOS, and for ROCm and SYCL, torch's loader compiles, "
             "and it can't build without loading",

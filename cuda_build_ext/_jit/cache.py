@@ -123,7 +123,7 @@ class JitCache:
 
     def library_path(self, digest: str) -> Path:
         """Return where the library with this digest is stored."""
-        return self.store.directory / "libraries" / digest[:24] / self.request.filename
+        return _library_path(self.store, digest, self.request.filename)
 
     def keep_sources(self) -> str:
         """Write the inline sources where they last as long as the library, and return the place."""
@@ -301,6 +301,34 @@ class JitCache:
         stale_reason = Files(os.sep, hashes).stale_reason(manifest)
         hashes.save()
         return stale_reason
+
+
+class CachedModule(NamedTuple):
+    """The libraries that a cache has under one name."""
+
+    name: str
+    builds: int
+    size: int  # bytes
+    archs: list[str]  # each distinct list
+
+
+def cached_modules(store: Store) -> list[CachedModule]:
+    """List the JIT modules in a cache, by name."""
+    libraries: dict[str, dict[Path, str]] = {}  # each one's architectures, by name and path
+    for entry in store.entries("loads"):
+        build: StoredBuild = entry.about
+        library = _library_path(store, build["digest"], build["file"])
+        if library.is_file():
+            libraries.setdefault(build["file"].removesuffix(".so"), {})[library] = build["archs"]
+    modules = []
+    for name, archs in sorted(libraries.items()):
+        size = sum(library.stat().st_size for library in archs)
+        modules.append(CachedModule(name, len(archs), size, sorted(set(archs.values()) - {""})))
+    return modules
+
+
+def _library_path(store: Store, digest: str, filename: str) -> Path:
+    return store.directory / "libraries" / digest[:24] / filename
 
 
 def _as_text(value: object) -> str:

@@ -58,7 +58,12 @@ def exec_command(command: Sequence[str], arch: str | None, context: BuildContext
 
 
 def hooked_environment(
-    context: BuildContext, arch: str | None, arguments: Sequence[str] = (), **hook_settings: object
+    context: BuildContext,
+    arch: str | None,
+    arguments: Sequence[str] = (),
+    *,
+    forwards_stderr: bool = True,
+    **hook_settings: object,
 ) -> dict[str, str]:
     """Return all the environment variables for a process that is to have the import hook.
 
@@ -77,7 +82,7 @@ def hooked_environment(
     toolkit = _toolkit(context)
     if toolkit:
         variables.update(_toolkit_variables(toolkit, forced, context))
-    stderr = _stderr_forwarding.start()
+    stderr = _stderr_forwarding.start() if forwards_stderr else None
     view = proxies.make_view(context, toolkit) if proxies.can_intercept(context) else None
     if view:
         projects = [os.curdir, *(argument.partition("[")[0] for argument in arguments)]

@@ -1,4 +1,4 @@
-"""Replace names of `torch.utils.cpp_extension` by ours, in a process under `run`."""
+"""Replace names of `torch.utils.cpp_extension` by ours, under `run` or after `activate`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,9 +19,10 @@ from .._cache.permissions import private_directory
 from .._environment import RUN_VARIABLE, exported
 from .._errors import BuildError
 from .._isolation import is_isolated
-from .._jit.api import load, load_inline, needs_torchs_loader
+from .._jit.api import is_for_torch, load, load_inline, needs_torchs_loader
 from .._jit.loading import make_importable
 from .._jit.request import absolute, split_flags
+from .._jit.torch_fallback import require_leave_to_compile
 from .._log import write_message
 from .._request import uses_cuda
 from .._setuptools import build_ext, interception, torch_changes
@@ -29,6 +31,8 @@ from .._setuptools.helpers import cuda_home
 from .._setuptools.torch_fallback import BuilderChanges, announce
 from .._setuptools.torch_setup import environment_for_torch
 from . import older_torch
+
+_is_left_to_torch: ContextVar[bool] = ContextVar("is_left_to_torch", default=False)
 
 
 class BuildExtension(build_ext.BuildExtension):
@@ -77,6 +81,8 @@ def _wrap_loader(original: Callable[..., Any], ours: Callable[..., Any]) -> Call
 
     @functools.wraps(original)
     def load_and_register(*args: Any, **kwargs: Any) -> Any:
+        if not other_builder.replaced:  # a module imported this name before `deactivate`
+            return original(*args, **kwargs)
         positional = inspect.signature(original).bind_partial(*args).arguments
         loaded = _load(original, ours, dict(**positional, **kwargs))
         if isinstance(loaded, ModuleType):
@@ -86,15 +92,17 @@ def _wrap_loader(original: Callable[..., Any], ours: Callable[..., Any]) -> Call
     return load_and_register
 
 
-def _wrap_jit_compile(original: Callable[..., Any], module: Any) -> Callable[..., Any]:
-    """Send a project's own call of `_jit_compile`, which does the work of `load`, to our loader."""
+def _wrap_jit_compile(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Send a call of `_jit_compile`, which does the work of torch's `load`, to our loader.
+
+    It comes from a project itself, or from a `load` that was imported before `activate`.
+    """
 
     @functools.wraps(original)
     def jit_compile(*args: Any, **kwargs: Any) -> Any:
         arguments = older_torch.named_arguments(original, args, kwargs)
-        # torch's own `load` gets here after we have left a build to it.
-        is_from_torch = sys._getframe(1).f_globals is vars(module)
-        if is_from_torch or arguments.get("with_sycl") or needs_torchs_loader():
+        arguments["sources"] = list(absolute(arguments["sources"]))
+        if _is_left_to_torch.get() or not other_builder.replaced or is_for_torch(arguments):
             return original(**arguments)
         loaded = _load(original, load, arguments)
         if isinstance(loaded, ModuleType):
@@ -138,13 +146,18 @@ def _load(original: Callable[..., Any], ours: Callable[..., Any], arguments: dic
         if not changed:
             torch_changes.report_unused_variables(context)
             return ours(**arguments)
+        require_leave_to_compile(context.settings)
         build_dir = arguments.get("build_directory") or _torchs_build_root()
         toolkit = context.toolkit if has_cuda else None
         intercepted = interception.prepare(context, toolkit, build_dirs=(build_dir,))
         announce("torch's loader", changed, intercepted, context)
         flags = split_flags(arguments.get("extra_cuda_cflags")) if has_cuda else None
         with environment_for_torch(context, sys.platform, flags, intercepted):
-            return original(**arguments)
+            token = _is_left_to_torch.set(True)
+            try:
+                return original(**arguments)
+            finally:
+                _is_left_to_torch.reset(token)
 
 
 def _torchs_build_root() -> str:
@@ -152,8 +165,9 @@ def _torchs_build_root() -> str:
     return os.environ.get("TORCH_EXTENSIONS_DIR") or str(default_root())
 
 
-def install(module: Any) -> None:
-    """Replace names in `torch.utils.cpp_extension`, keeping the originals."""
+def install(module: Any) -> dict[str, Any]:
+    """Replace names in `torch.utils.cpp_extension`, and return its names as they were before."""
+    before = dict(vars(module))
     ours = {
         "BuildExtension": BuildExtension,
         "CppExtension": CppExtension,
@@ -169,7 +183,7 @@ def install(module: Any) -> None:
 
     adapters = older_torch.replacements(module)
     if hasattr(module, "_jit_compile"):
-        adapters["_jit_compile"] = _wrap_jit_compile(module._jit_compile, module)
+        adapters["_jit_compile"] = _wrap_jit_compile(module._jit_compile)
     if hasattr(module, "_get_build_directory"):
         adapters["_get_build_directory"] = _wrap_build_directory(module._get_build_directory)
     vars(module).update(adapters)
@@ -178,3 +192,15 @@ def install(module: Any) -> None:
         module.CUDA_HOME = torch_changes.set_by_run["CUDA_HOME"] = cuda_home()
     except BuildError as error:  # the import must succeed, and a build raises this error later
         write_message(f"cuda-build-ext: warning: {error}\n")
+    return before
+
+
+def uninstall(module: Any, before: dict[str, Any]) -> None:
+    """Undo `install`, given what it returned."""
+    for name in (*other_builder.replaced, *torch_changes.set_by_run):
+        if name in before:
+            setattr(module, name, before[name])
+        else:
+            vars(module).pop(name, None)
+    other_builder.replaced.clear()
+    torch_changes.set_by_run.clear()

@@ -7,6 +7,7 @@ import pytest
 
 from cuda_build_ext._cache.manifest import Files, Manifest
 from cuda_build_ext._cache.store import FileHashes, digest_of
+from cuda_build_ext._cli import main
 from cuda_build_ext._environment import Environment
 from cuda_build_ext._jit import architecture_list
 from cuda_build_ext._jit.cache import Found, JitCache
@@ -183,6 +184,15 @@ def test_a_miss_is_explained(asked, difference, machine):
     machine.store(archs="8.0")
     explanation = machine.cache(**asked).explain_miss(can_compile=False)
     assert explanation == [f"the cached build differs: {difference}"]
+
+
+def test_the_cache_command_lists_modules_by_name(machine, capsys):
+    found = machine.store(archs="8.0;9.0")
+    assert main(["cache"]) == 0
+    assert "module    m: 1 build (0.0 MiB), for 8.0;9.0\n" in capsys.readouterr().out
+    found.library.unlink()
+    assert main(["cache"]) == 0
+    assert "m: " not in capsys.readouterr().out
 
 
 def test_a_setting_that_is_added_later_is_in_the_key(machine):

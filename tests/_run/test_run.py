@@ -155,7 +155,7 @@ def test_the_hook_reaches_an_isolated_build_and_says_why_torch_is_missing(projec
 
 @pytest.mark.parametrize("variables", ["os.environb", "{**os.environb, b'PYTHONPATH': b'.'}"])
 def test_a_child_whose_environment_is_bytes_keeps_the_hook(variables):
-    child = "import sys; print('hook:', '_AfterImport' in repr(sys.meta_path))"
+    child = "import sys; print('hook:', 'AfterImport' in repr(sys.meta_path))"
     code = (
         "import os, subprocess, sys\n"
         f"subprocess.run([sys.executable, '-c', {child!r}], env={variables}, check=True)"

@@ -37,7 +37,7 @@ def install() -> None:
     is_under_install = '"requirements":' in _SETTINGS  # this test spares importing `json`
     if is_under_install:
         patches["pip._internal.commands.install"] = _protect_torch
-    sys.meta_path.insert(0, _AfterImport(patches))
+    sys.meta_path.insert(0, AfterImport(patches))
     for name in patches.keys() & sys.modules.keys():
         patches[name](sys.modules[name])
     _import_torch_when_needed()
@@ -49,7 +49,7 @@ def install() -> None:
         backend_hooks.prepare(_SETTINGS)
 
 
-class _AfterImport:
+class AfterImport:
     """An import finder that patches certain modules as soon as they have been imported."""
 
     def __init__(self, patches: dict[str, Patch]) -> None:
@@ -73,7 +73,7 @@ class _AfterImport:
 
     def _ask_other_finders(self, name: str, path: Any, target: Any) -> ModuleSpec | None:
         for finder in sys.meta_path:
-            if not isinstance(finder, _AfterImport):
+            if not isinstance(finder, AfterImport):
                 spec = finder.find_spec(name, path, target)
                 if spec is not None:
                     return spec
@@ -148,7 +148,12 @@ def _silence_cuda_home_guess(_torch_utils: ModuleType) -> None:
     import logging
 
     logger = logging.getLogger("torch.utils.cpp_extension")
-    logger.addFilter(lambda record: "using CUDA_HOME=" not in str(record.msg))
+    logger.addFilter(is_not_a_cuda_home_guess)
+
+
+def is_not_a_cuda_home_guess(record: Any) -> bool:
+    """Return whether a record of torch's logger is any other than that message."""
+    return "using CUDA_HOME=" not in str(record.msg)
 
 
 # Patches of setuptools and pip
