@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._build.context import BuildContext, installed_torch
+from .._build.coverage import nothing_would_run, report, why_useless
 from .._build.other_builder import FOR_PLATFORM, check_settings, torch_original
 from .._environment import Environment, exported, read_environment
 from .._errors import SettingError
 from .._log import Reporter, reporter_for
 from .._request import uses_cuda
 from .._settings import Settings, read_settings
-from .._toolchain.architecture_choice import ARCH_OPTIONS
-from .._toolchain.flags import parse_nvcc_args, to_arguments
+from .._toolchain.architecture_flags import names_architectures, without_architectures
 from .._toolchain.locations import NVCC
 from .._toolchain.msvc import variables_for_cl
 from .._toolchain.toolkits import Toolkit, describe
@@ -32,8 +32,9 @@ def delegate_to_torch(function: str, arguments: Mapping[str, Any]) -> Any:
     require_leave_to_compile(settings)
     check_settings(settings, "torch's loader", FOR_PLATFORM, reporter)
     has_cuda = arguments.get("cuda_sources") or uses_cuda(arguments.get("sources", ()))
-    if has_cuda and (settings.archs or settings.force_archs):  # settings that torch doesn't know
-        flags = _with_architectures(arguments["extra_cuda_cflags"], environment, settings, reporter)
+    if has_cuda:
+        name, given = arguments["name"], arguments["extra_cuda_cflags"]
+        flags = _with_architectures(name, given, environment, settings, reporter)
         arguments = {**arguments, "extra_cuda_cflags": flags}
     original = torch_original(function)
     # An older torch has fewer parameters. It gets an unknown one only if that one is in use.
@@ -64,16 +65,26 @@ def _torchs_toolkit(environment: Environment) -> Toolkit | None:
 
 
 def _with_architectures(
-    flags: Strings, environment: Environment, settings: Settings, reporter: Reporter
-) -> list[str]:
-    """Return nvcc's flags, with the chosen architectures in place of any that they name."""
+    name: str, flags: Strings, environment: Environment, settings: Settings, reporter: Reporter
+) -> Strings:
+    """Return nvcc's flags with our architectures, unless torch would choose the same itself."""
+    has_setting = settings.archs or settings.force_archs
     if imported_torch().version.hip is not None:
-        reporter.warn("archs and force-archs apply only to CUDA; for ROCm, set PYTORCH_ROCM_ARCH")
-        return as_list(flags)
+        if has_setting:
+            reporter.warn(
+                "archs and force-archs apply only to CUDA; for ROCm, set PYTORCH_ROCM_ARCH"
+            )
+        return flags
     # torch joins the items with spaces for a shell, so splitting at spaces keeps any quoting.
     arguments = []
     for item in as_list(flags):
         arguments += str(item).split(" ")
+    if not (has_setting or names_architectures(arguments)):
+        return flags
     context = BuildContext(environment, settings, reporter, installed_torch(environment, settings))
-    others = (option for option in parse_nvcc_args(arguments) if option.name not in ARCH_OPTIONS)
-    return [*to_arguments(others), *context.architectures(arguments).flags]
+    chosen = context.architectures(arguments)
+    useless = why_useless([chosen])
+    if useless:
+        raise nothing_would_run({name: useless}, context)
+    report(name, chosen, reporter)
+    return [*without_architectures(arguments), *chosen.flags]

@@ -20,7 +20,6 @@ from typing import NamedTuple
 from .._environment import Environment
 from .._errors import BuildError, SettingError
 from .._settings import Settings
-from .architecture_flags import ARCH_OPTIONS as ARCH_OPTIONS
 from .architecture_flags import codes_in, names_architectures
 from .architecture_resolver import ArchitectureResolver, NoArchitectureLeftError, Target
 from .architectures import (
@@ -34,6 +33,7 @@ from .architectures import (
     format_list,
     to_gencode,
 )
+from .flags import parse_nvcc_args, uses_device_lto
 from .supported_archs import SupportedArchs
 
 _VISIBLE = "the visible GPUs"
@@ -137,7 +137,11 @@ class ArchitectureChooser:
         source = _Source(self.resolver, pins, needs.supported)
         if own is not None:
             targets = self._unchecked_targets
-            chosen = source.extend(source.restrict(own), targets, self._wanted_by)
+            own = source.restrict(own)
+            # The device link of link-time optimisation makes machine code alone.
+            has_ptx = not uses_device_lto(parse_nvcc_args(needs.nvcc_flags))
+            lacking = [each for each in targets if not source.runs(own, each.gpu, has_ptx=has_ptx)]
+            chosen = source.extend(own, lacking, self._wanted_by) if lacking else own
         elif self.wanted is None:
             return source.portable("for any GPU" if self.lists.is_portable else "no GPU is visible")
         else:
@@ -211,10 +215,8 @@ class _Source:
         return own if allowed == own.archs else Architectures.of(allowed, own.reason)
 
     def extend(self, own: Architectures, targets: Sequence[Target], why: str) -> Architectures:
-        """Add to the pins what is needed to give each target some code."""
-        added = canonical(
-            self._fit_all([each for each in targets if not self._runs(own, each.gpu)])
-        )
+        """Add these targets to the pins, as far as the source can be built for them."""
+        added = canonical(self._fit_all(targets))
         if not added:
             return own
         flags = (*own.flags, *to_gencode(added))
@@ -252,7 +254,7 @@ class _Source:
         """Note which targets have code, and why the others have none."""
         covered, gaps = set(), {}
         for target in targets:
-            if self.supported.admits(target.gpu) and self._runs(chosen, target.gpu):
+            if self.supported.admits(target.gpu) and self.runs(chosen, target.gpu):
                 covered.add(target.gpu)
             else:
                 gaps[target.gpu] = self._why_not(target)
@@ -302,12 +304,12 @@ class _Source:
         needed = f" as {self.supported}" if self.supported.text else ""
         return f"nvcc {self.resolver.toolkit.release} can't build it for that{needed}"
 
-    def _runs(self, chosen: Architectures, gpu: Arch) -> bool:
+    def runs(self, chosen: Architectures, gpu: Arch, *, has_ptx: bool = True) -> bool:
         """Return whether a GPU runs the chosen code. PTX needs a driver as new as nvcc."""
         codes = codes_in(chosen.flags)
         if any_can_run([code.arch for code in codes if code.kind != "compute"], gpu):
             return True
-        if not any_can_run([code.built for code in codes], gpu):
+        if not (has_ptx and any_can_run([code.built for code in codes], gpu)):
             return False
         drivers = [each.driver_cuda for each in self.resolver.gpus() if each.arch == gpu]
         return all(driver is None or driver >= self.resolver.toolkit.release for driver in drivers)

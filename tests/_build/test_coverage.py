@@ -70,6 +70,7 @@ def archs_of(context, spec):
         (machine(gpus="75"), extension(nvcc_flags=pinned("70 80")), "7.5+PTX;8.0"),
         (machine("10.3"), extension(archs="8.0;9.0a;10.0a"), "8.0;9.0a;10.0a;10.3"),
         (machine(gpus="120", cuda="12.0"), extension(archs="8.0"), "8.0;9.0+PTX"),
+        (machine("9.0"), extension(nvcc_flags=("-dlto", "-arch=sm_80")), "8.0+PTX;9.0"),
         # They have code already.
         (machine("8.6;8.9", gpus="90"), extension(archs="8.0"), "8.0"),
         (machine(gpus="120"), extension(nvcc_flags=("-arch=sm_80",)), "8.0+PTX"),

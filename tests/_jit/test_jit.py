@@ -129,6 +129,9 @@ def test_rocm_and_windows_hand_the_source_and_the_architectures_to_torch(script)
         api.needs_torchs_loader = lambda: True  # as on Windows
         gencode = "-gencode=arch=compute_90,code=sm_90"
         assert compile_inline("m", "int f();", functions="f")[1] == f"-O3 {gencode}"
+        os.environ["TORCH_CUDA_ARCH_LIST"] = os.environ.pop("CUDA_BUILD_EXT_ARCHS")
+        pin = "-gencode=arch=compute_80,code=sm_80"
+        assert load_inline("m", "", "int f();", extra_cuda_cflags=[pin])[1] == f"{pin} {gencode}"
         os.environ["CUDA_BUILD_EXT_FORCE_ARCHS"] = "9.0"
         flags = load_inline("m", "", "int f();", extra_cuda_cflags=['-arch sm_80 -I"a  b"'])[1]
         assert flags == f'-I"a  b" {gencode}', flags

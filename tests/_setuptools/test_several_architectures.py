@@ -4,12 +4,17 @@ import json
 import sys
 import tarfile
 import zipfile
+from dataclasses import replace
 
 import fakes
 import pytest
-from installers import Demo, unpacked
+from installers import Demo, install_toolkit, unpacked
 from loads import KERNEL, Script, module
-from projects import architectures_in, call, clean_environment, function, kernel, run
+from projects import architectures_in, clean_environment, function, kernel, run
+
+from cuda_build_ext import _pipeline as pipeline
+from cuda_build_ext._build.context import current_context
+from cuda_build_ext._request import BuildRequest, ExtensionSpec
 
 pytestmark = pytest.mark.integration
 
@@ -147,6 +152,9 @@ def test_a_prebuilt_wheel_must_have_what_a_build_would(tmp_path, shared_cache):
     (tmp_path / "published").mkdir()
     made = project.wheel(TORCH_CUDA_ARCH_LIST="8.6")
     made.rename(tmp_path / "published" / made.name)
+    (tmp_path / "published/SHA256SUMS").write_text(
+        run(["sha256sum", made.name], cwd=tmp_path / "published")
+    )
     settings = {"prebuilt": str(tmp_path / "published")}
     project.wheel(settings, TORCH_CUDA_ARCH_LIST="8.6")
     assert project.output.sources == []
@@ -213,12 +221,20 @@ def test_a_mistake_in_the_source_is_not_blamed_on_an_added_architecture(project)
 @pytest.mark.parametrize(
     "flags", [["-dlto", "-arch=sm_80"], ["-gencode=arch=compute_80,code=lto_80"]]
 )
-def test_an_architecture_is_added_to_link_time_optimisation(flags, project):
-    project.cuda(nvcc_flags=flags, rdc=True).build(CUDA_BUILD_EXT_FORCE_ARCHS="8.0;9.0")
-    assert {"sm_80", "sm_90"} <= architectures_in(project.library())
-    project.build(TORCH_CUDA_ARCH_LIST="7.5;8.0;12.0")
-    assert architectures_in(project.library()) & {"sm_120", "ptx_80"}
-    assert call(project.library()) == 1
+def test_an_architecture_is_added_to_link_time_optimisation(
+    flags, project, tmp_path_factory, monkeypatch
+):
+    monkeypatch.setenv("CUDA_HOME", str(install_toolkit("12.8", tmp_path_factory)))  # with libnvvm
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;9.0")
+    project.write("a.cu", "extern __device__ int far();\n" + kernel(device="far()"))
+    project.write("b.cu", "__device__ int far() { return 7; }\n")
+    spec = ExtensionSpec(
+        "ext", "ext.so", ("a.cu", "b.cu"), nvcc_flags=("-rdc=true", *flags), uses_framework=False
+    )
+    for settings in ({}, {"force-archs": "8.0;9.0"}):
+        context = replace(current_context(settings), reporter=fakes.Transcript(), framework=None)
+        pipeline.build(BuildRequest(str(project.root), (spec,)), context)
+        assert architectures_in(project.library()) >= {"sm_80", "sm_90"}
 
 
 def test_a_load_that_pins_older_architectures_gets_the_gpus(tmp_path):
