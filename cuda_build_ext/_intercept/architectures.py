@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from .._build.context import BuildContext
 from .._build.coverage import report
-from .._jit.machine import Capability
 from .._log import Reporter
 from .._request import is_cuda_source
 from .._toolchain import toolkits
@@ -17,9 +16,8 @@ from .._toolchain.architecture_flags import (
     names_architectures,
     without_architectures,
 )
-from .._toolchain.architectures import RETIRED_NUMBERS, Arch, Architectures
+from .._toolchain.architectures import RETIRED_NUMBERS, Architectures
 from .._toolchain.flags import is_relocatable, parse_nvcc_args, to_arguments, uses_device_lto
-from .._toolchain.gpus import Gpu
 from . import outputs
 from .session import Surroundings, read_surroundings
 
@@ -28,16 +26,14 @@ SUBJECT = "some sources"
 
 
 def context_for(
-    surroundings: Surroundings, nvcc: str | None, capabilities: Sequence[Capability] | None = None
+    surroundings: Surroundings, nvcc: str | None, *, has_no_gpu: bool = False
 ) -> BuildContext | None:
     """Return a context with this nvcc's toolkit, or None if that doesn't work.
 
     It has no framework, so that a link, which names none, chooses as its compiles did.
     """
     environment, settings, _, reporter = surroundings
-    gpus = None
-    if capabilities is not None:
-        gpus = [Gpu(f"a GPU for {Arch(*each)}", Arch(*each)) for each in capabilities]
+    gpus = () if has_no_gpu else None
     context = BuildContext(environment, settings, reporter, None, known_gpus=gpus)
     if nvcc:
         toolkit = toolkits.describe(nvcc, "the command", environment)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from .._cache.store import Store
 from .._jit.machine import Capability, visible_capabilities
 from .._toolchain.view_paths import real_directories, with_real_include_dirs
@@ -29,7 +31,10 @@ def compile_call(call: CompileCall, view: str | None) -> int | None:
         store = Store(settings.cache_dir)
         if call.is_cuda:
             capabilities = _capabilities(surroundings, store)
-        cache = CallCache(store, call, surroundings, temporary, [view is None, capabilities])
+        # Whether a GPU can run PTX depends on its driver.
+        driver = _driver_version() if capabilities else ""
+        facts = [view is None, capabilities, driver]
+        cache = CallCache(store, call, surroundings, temporary, facts)
         compiled = None if surroundings.session.force else cache.fetch()
     if compiled:
         reporter.repeat(compiled.messages)
@@ -39,7 +44,11 @@ def compile_call(call: CompileCall, view: str | None) -> int | None:
         from .planning import compile_by_pipeline  # slow to import
 
         compiled = compile_by_pipeline(
-            call, surroundings, temporary, capabilities, is_proxied=view is not None
+            call,
+            surroundings,
+            temporary,
+            has_no_gpu=capabilities == [],
+            is_proxied=view is not None,
         )
         if compiled is None:
             return None
@@ -65,6 +74,13 @@ def _capabilities(surroundings: Surroundings, store: Store) -> list[Capability] 
     if forced and "native" not in forced.lower():
         return None
     return sorted(visible_capabilities(surroundings.environment, store))
+
+
+def _driver_version() -> str:
+    try:
+        return Path("/proc/driver/nvidia/version").read_text()
+    except OSError:  # as under WSL
+        return ""
 
 
 def _report_hit(call: CompileCall, compiled: Compiled, surroundings: Surroundings) -> None:

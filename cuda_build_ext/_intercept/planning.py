@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,6 @@ from .._cache.include_scan import parse_depfile
 from .._environment import Environment
 from .._errors import BuildError, CompileError
 from .._files import temporary_directory
-from .._jit.machine import Capability
 from .._plan.commands import (
     BuildPlan,
     CompileCommand,
@@ -52,14 +50,14 @@ def compile_by_pipeline(
     call: CompileCall,
     surroundings: Surroundings,
     temporary: TemporaryDirs,
-    capabilities: Sequence[Capability] | None,
     *,
+    has_no_gpu: bool,
     is_proxied: bool,
 ) -> Compiled | None:
     """Compile a call's source. Return None if its tools are unknown to us. Raises `BuildError`."""
     reporter, root = surroundings.reporter, os.getcwd()
     nvcc = call.compiler if call.is_cuda else None
-    context = architectures.context_for(surroundings, nvcc, capabilities)
+    context = architectures.context_for(surroundings, nvcc, has_no_gpu=has_no_gpu)
     if context is None:
         return None
     torch = _torch_in(call, context)
@@ -136,8 +134,8 @@ def _torch_in(call: CompileCall, context: BuildContext) -> Framework | None:
         package = directory.parent
         if package.name == "torch" and directory.name == "include":
             if (package / "version.py").is_file() and (directory / "ATen").is_dir():
-                cache = context.store.directory / "torch" if context.store else None
-                return torch_install.read(package, context.environment, cache and str(cache))
+                cache = str(context.store.directory / "torch") if context.store else None
+                return torch_install.read(package, context.environment, cache)
     if any(directory.endswith(_API_DIRECTORY) for directory in searched):  # as with conda's layout
         torch = installed_torch(context.environment, context.settings)
         if torch and not set(searched).isdisjoint(torch.own_header_dirs):

@@ -53,7 +53,8 @@ class TemporaryDirs(NamedTuple):
 
 def find_temporary_dirs(call: CompileCall) -> TemporaryDirs:
     """Return the directories that can reach the object only through `__FILE__`."""
-    paths, other_text = [call.source], []
+    paths = [call.source]
+    other_text: list[str] = []
     for option in call.options:
         if option.traits & (Trait.SEARCH_PATH | Trait.FORCED_INCLUDE):
             paths.append(option.value)

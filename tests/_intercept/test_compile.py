@@ -133,14 +133,18 @@ def test_a_wrapper_that_searches_path_does_not_come_back_to_us(project):
     fakes.script(directory / "g++", f'PATH=$(echo "$PATH" | sed "s|{directory}:||") exec g++ "$@"')
     path = f"{directory}:{os.environ['PATH']}"
     script = "g++ -fPIC -c a.cpp && g++ -shared a.o -o a.so"
-    assert tool(project, "run", "timeout", "60", "sh", "-c", script, PATH=path).compiled == ["a.cpp"]
+    assert tool(project, "run", "timeout", "60", "sh", "-c", script, PATH=path).compiled == [
+        "a.cpp"
+    ]
     assert call(project.root / "a.so") == 1
 
 
 @pytest.mark.needs("make")
 def test_callers_share_the_jobs(project):
     """make starts all three calls at once, and the compiler fails if it meets another."""
-    alone = 'case "$*" in *" -c "*) mkdir busy || exit 1; sleep 0.3; rmdir busy;; esac\nexec g++ "$@"'
+    alone = (
+        'case "$*" in *" -c "*) mkdir busy || exit 1; sleep 0.3; rmdir busy;; esac\nexec g++ "$@"'
+    )
     compiler = fakes.script(project.root / "bin/g++", alone)
     for name in "abc":
         project.write(f"{name}.cpp", function(1, name))
