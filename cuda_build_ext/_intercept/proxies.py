@@ -23,6 +23,7 @@ from .._toolchain.compilers import split_command
 from .._toolchain.locations import TOOLKIT_VARIABLES, find_executables, search_path
 from .._toolchain.toolkit_view import ViewContents
 from .._toolchain.toolkits import Toolkit
+from .._toolchain.view_paths import REAL_BIN
 from . import outputs
 from .session import Session
 
@@ -56,7 +57,10 @@ def make_view(
     start = shlex.join([sys.executable, "-I", "-S", str(_SCRIPT), _import_path(context)])
     for name, compiler in compilers.items():
         contents.links[link_to_compiler(f"bin/{name}")] = compiler
-        contents.scripts[f"bin/{name}"] = _script(start, '"$0"', shlex.quote(compiler))
+        direct = shlex.quote(compiler)
+        if f"{REAL_BIN}/{name}" in contents.links:
+            direct = f'"${{0%/*}}/../{REAL_BIN}/{name}"'
+        contents.scripts[f"bin/{name}"] = _script(start, '"$0"', direct)
     contents.scripts[f"bin/{_ANY_COMPILER}"] = _script(start, "", "")
 
     def make_stub() -> str:

@@ -29,6 +29,7 @@ class Session(NamedTuple):
     # The user's own TORCH_CUDA_ARCH_LIST, where we have set that variable for torch's builder.
     arch_list: str | None = None
     force: bool = False  # compile even what the cache has
+    has_lazy_link: bool = False  # the link will add what deferred kernels need
 
     def to_variables(self) -> dict[str, str]:
         """Return the variables that hand this session to the calls."""
@@ -112,10 +113,9 @@ def read_surroundings() -> Surroundings:
     settings, cache_warning = permissions.without_unsafe_cache(settings)
     if cache_warning:
         reporter.warn(cache_warning)
-    if settings.lazy:
+    if settings.lazy and not session.has_lazy_link:
         reporter.detail("lazy is off, since it needs a link of our own")
+        settings = replace(settings, lazy=False)
     # These are about a whole build, of which a call sees one source.
-    settings = replace(
-        settings, lazy=False, timeline=None, compile_commands=False, ptx=None, sass=None
-    )
+    settings = replace(settings, timeline=None, compile_commands=False, ptx=None, sass=None)
     return Surroundings(environment, settings, session, reporter)

@@ -31,17 +31,25 @@ def link(
     extension: ExtensionPlan, objects: Sequence[str], output: str, runner: CommandRunner
 ) -> None:
     """Link these objects into `output`. If none has deferred kernels, it is an ordinary link."""
+    added = added_arguments(extension, objects, output, runner)
+    if added:
+        flags = (*added, *extension.link.trailing_flags, "-ldl")
+        extension = replace(extension, link=replace(extension.link, trailing_flags=flags))
+    ordinary.link(extension, objects, output, runner)
+
+
+def added_arguments(
+    extension: ExtensionPlan, objects: Sequence[str], output: str, runner: CommandRunner
+) -> list[str]:
+    """Return the runtime's object and then the link's options, if any kernel is deferred."""
     parts = [part for part in map(_bundle_in, objects) if part]
     if not parts:
-        ordinary.link(extension, objects, output, runner)
-        return
+        return []
     packed = pack_library(extension.name, parts, _program())
     flags = [_compile_runtime(extension, packed, Path(f"{output}.lazy"), runner)]
     flags += [f"-Wl,--wrap={name}" for name in sorted(intercepted_functions())]
     # CUDA keeps pointers to the kernels' names, so the library must never be unloaded.
-    flags += ["-Wl,-z,nodelete", "-pthread", *extension.link.trailing_flags, "-ldl"]
-    command = replace(extension.link, trailing_flags=tuple(flags))
-    ordinary.link(replace(extension, link=command), objects, output, runner)
+    return [*flags, "-Wl,-z,nodelete", "-pthread"]
 
 
 def _bundle_in(path: str) -> bytes:

@@ -32,6 +32,7 @@ def prepare(
     toolkit: Toolkit | None,
     *,
     force: bool = False,
+    has_lazy_link: bool = False,
     build_dirs: tuple[str, ...] = (),
 ) -> Interception | None:
     """Make the proxies for one build, unless this platform can have none.
@@ -47,7 +48,9 @@ def prepare(
     session = proxies.start_session(
         context, context.settings.force_archs, private_directory(), build_dirs
     )
-    session = session._replace(arch_list=users_list[0] if users_list else "", force=force)
+    session = session._replace(
+        arch_list=users_list[0] if users_list else "", force=force, has_lazy_link=has_lazy_link
+    )
     variables = {
         **proxies.proxy_variables(view, context),
         **_settings_as_variables(context.settings),

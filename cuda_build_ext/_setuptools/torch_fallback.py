@@ -97,6 +97,10 @@ def build(
             cleanup.enter_context(exported(intercepted.variables if intercepted else {}))
             _build_with_setuptools(command, extension, changes, watch)
         else:
+            if _is_lazy(changes, command.context):
+                from .lazy_link import adding_lazy_runtime  # slow to import
+
+                cleanup.enter_context(adding_lazy_runtime(command.compiler, command.context))
             cleanup.enter_context(adding_empty_modules(command.compiler))
             _build_with_torch(command, extension, changes, watch, cleanup)
 
@@ -109,7 +113,8 @@ def _intercept(
     intercepted = None
     if changes:
         toolkit = context.toolkit if needs_toolkit else None
-        intercepted = interception.prepare(context, toolkit, force=bool(command._ignores_cache))
+        force, is_lazy = bool(command._ignores_cache), needs_toolkit and _is_lazy(changes, context)
+        intercepted = interception.prepare(context, toolkit, force=force, has_lazy_link=is_lazy)
     announce(builder, str(changes), intercepted, context)
     if intercepted:
         for name in ("compiler_so", "compiler_so_cxx"):
@@ -117,6 +122,14 @@ def _intercept(
                 flags = without_pythons_flags(getattr(command.compiler, name), context)
                 setattr(command.compiler, name, flags)
     return intercepted
+
+
+def _is_lazy(changes: BuilderChanges, context: BuildContext) -> bool:
+    """Return whether `lazy` is on, and the project has left the link as it is."""
+    may_change_link = any("link" in name for name in changes.in_compiler) or any(
+        name.startswith("BuildExtension.") or name == "*" for name in changes.in_torch
+    )
+    return context.settings.lazy and bool(changes) and not may_change_link
 
 
 def announce(

@@ -9,8 +9,19 @@ from pathlib import Path
 import fakes
 import pytest
 from build_systems import only_wheels
-from projects import Output, architectures_in, call, function, kernel, run, toolkit
+from projects import (
+    HAS_FAST_PATH,
+    REPOSITORY,
+    Output,
+    architectures_in,
+    call,
+    function,
+    kernel,
+    run,
+    toolkit,
+)
 
+from cuda_build_ext._binary.build_record import LAZY_SECTION
 from cuda_build_ext._cache.include_scan import parse_depfile
 
 pytestmark = pytest.mark.integration
@@ -258,3 +269,44 @@ def test_meson(project, tmp_path):
     assert [Path(source).name for source in output.compiled] == ["a.cu", "b.cpp"]
     assert architectures_in(project.root / "build/liba.so") == {"sm_86"}
     assert call(project.root / "build/liba.so") == 5
+
+
+@slow
+@pytest.mark.needs("cmake", "make")
+def test_the_manuals_launcher(project):
+    page = (REPOSITORY / "docs/other-build-systems.md").read_text(encoding="utf-8")
+    script = page.split("```")[1].removeprefix("sh")
+    project.write("a.cu", kernel(host=3))
+    project.write(
+        "CMakeLists.txt",
+        "cmake_minimum_required(VERSION 3.18)\nproject(demo LANGUAGES CXX CUDA)\n"
+        "add_library(a MODULE a.cu)\n",
+    )
+    fakes.script(project.root / "bin/cuda-build-ext", f'exec {" ".join(TOOL)} "$@"')
+    # CMake needs a whole toolkit, which a view is wherever the tests run.
+    view = tool(project, "run", "sh", "-c", "echo $CUDA_HOME").split()[-1]
+    whole = Path(view, "real-bin/nvcc")
+    variables = project.environment(
+        PATH=f"{project.root}/bin:{os.environ['PATH']}",
+        CUDACXX=whole if whole.exists() else toolkit().nvcc,
+    )
+    assert "compiled" in run(["sh", "-ec", script], cwd=project.root, env=variables)
+    assert call(project.root / "build/liba.so") == 3
+
+
+@slow
+def test_lazy_is_off_where_the_link_is_not_ours(project):
+    project.write("a.cu", kernel())
+    variables = {"CUDA_BUILD_EXT_LAZY": 1, "CUDA_BUILD_EXT_VERBOSE": 1}
+    output = tool(project, "compile", "--", toolkit().nvcc, "-c", "a.cu", **variables)
+    assert "lazy is off" in output and "deferred" not in output.events
+
+
+@slow
+@pytest.mark.skipif(not HAS_FAST_PATH, reason="lazy uses the fast path's steps")
+def test_a_patched_builder_is_linked_for_lazy(project):
+    project.copy_in("patched_builder").write("a.cu", kernel())
+    project.write("older.cu", "__global__ void older() {}")
+    assert project.build(CUDA_BUILD_EXT_LAZY=1).events.count("deferred") == 2
+    assert LAZY_SECTION in run(["readelf", "-SW", project.library()])
+    assert project.value() == 1

@@ -20,3 +20,10 @@ def test_an_install_with_no_option_runs(kind, tmp_path):
     project = Installed(tmp_path / "project", tmp_path / "cache").of_kind(kind)
     assert len(project.install(project.root, CUDA_VISIBLE_DEVICES=VISIBLE).compiled) == 3
     assert project.python(PROGRAM, CUDA_VISIBLE_DEVICES=VISIBLE).endswith("[2.0, 4.0, 6.0]\n")
+
+
+def test_a_patched_builder_defers_kernels_that_then_run(tmp_path):
+    project = Installed(tmp_path / "project", tmp_path / "cache").of_kind("patched_ninja")
+    output = project.install("--lazy", project.root, CUDA_VISIBLE_DEVICES=VISIBLE)
+    assert output.events.count("deferred") == 2
+    assert project.python(PROGRAM, CUDA_VISIBLE_DEVICES=VISIBLE).endswith("[2.0, 4.0, 6.0]\n")
