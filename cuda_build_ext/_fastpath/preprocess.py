@@ -74,6 +74,8 @@ def _shake(
     """Return a translation unit tree-shaken, or as it is if it can't be."""
     if not includes_torch(unit):
         return unit
+    if not (context.headers.torch or "namespace c10" in unit):  # it has pybind11 and no torch
+        return unit
     if context.keep_whole_because:
         _note_kept_whole(context, runner, context.keep_whole_because)
         return unit

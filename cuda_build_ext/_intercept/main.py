@@ -49,7 +49,7 @@ def intercept(command: Sequence[str]) -> int:
                 arguments = _with_our_architectures(compiler, full, variables) or arguments
         except KeyboardInterrupt:
             return _INTERRUPTED
-        except RuntimeError as error:
+        except (RuntimeError, OSError) as error:
             return _report(error)
         arguments = _needing_no_view(arguments, full)
     if view and is_nvcc(compiler) and os.path.exists(f"{view}/{REAL_BIN}/nvcc"):
@@ -129,12 +129,12 @@ def _needing_no_view(arguments: Sequence[str], full: Sequence[str]) -> Sequence[
     return [*arguments, *rpath_flags(directories)]
 
 
-def _report(error: RuntimeError) -> int:
+def _report(error: Exception) -> int:
     """Print an error that we expect, without a traceback."""
     from .._errors import BuildError
     from .._log import write_message
 
-    if not isinstance(error, BuildError):
+    if not isinstance(error, (BuildError, OSError)):
         raise error
     write_message(f"cuda-build-ext: error: {error}\n")
     return 1

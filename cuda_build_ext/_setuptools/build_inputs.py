@@ -35,6 +35,7 @@ from .._resources.source_check import (
 )
 from .._settings import Settings, variable_of
 from .._settings.tables import key_names
+from .._toolchain.view_paths import without_view
 from . import source_files
 from .reads import Reads
 from .source_files import is_installed
@@ -315,7 +316,7 @@ def choose_variables(
         may_be_read = name in strings or has_stem(name, stems)
         if SESSION_VARIABLES.fullmatch(name) or not (name in read or may_be_read):
             continue
-        lasting = _without_build_environment(value)
+        lasting = _without_build_environment(without_view(value))
         if value and not lasting:
             unset.discard(name)  # the installer set it, as uv does VIRTUAL_ENV
         elif _may_store(name, value, is_used=name in read or value in configuration):

@@ -6,7 +6,7 @@ stub, which NVIDIA's wheels lack. A view has them, and its `bin` has the compile
     bin/        the proxies, and links to the toolkit's other tools
     include, lib64, lib, nvvm
     real-bin/   only over wheels: nvcc itself, which from here takes the view for its toolkit
-    view.json   the real directories behind `include` and `lib64`
+    view.json   the real directories behind the view, `include` and `lib64`
 
 A view's name is a digest of its contents, so it never changes once it is made.
 """
@@ -45,6 +45,7 @@ class ViewContents:
         self.include_dirs: list[str] = []
         self.library_dirs: list[str] = []
         self.needs_stub = False
+        self.roots = [toolkit.root] if toolkit else []
         self.is_named = False  # by a variable of the user's
         if toolkit is None:
             return
@@ -135,6 +136,7 @@ class ViewContents:
             shutil.copy(os.path.join(make_stub(), "libcuda.so"), place(_STUB))
         facts = {
             "format": _FORMAT,
+            "top": self.roots,
             "include": self.include_dirs,
             "lib64": self.library_dirs,
         }

@@ -12,7 +12,7 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
-from .._proxies import VIEWS_DIRECTORY, view_containing
+from .._proxies import VIEWS_DIRECTORY, behind_proxy, view_containing
 
 FACTS_FILE = "view.json"
 REAL_BIN = "real-bin"
@@ -23,12 +23,19 @@ _LIBRARY_DIR = re.compile(rf"([^:]*/{VIEWS_DIRECTORY}/[\w-]+)/lib(?:64)?/?(?![^:
 
 
 def real_directories(view: str, name: str) -> list[str]:
-    """List the directories behind a view's "include" or "lib64". A deleted view has none."""
+    """List what is behind a view's "top", "include" or "lib64". A deleted view has nothing."""
     try:
         with open(os.path.join(view, FACTS_FILE), encoding="utf-8") as file:
             return list(json.load(file)[name])
     except OSError:
         return []
+
+
+def without_view(value: str) -> str:
+    """Return the real toolkit or compiler for a variable's value that is a view or a proxy."""
+    if view_containing(value) == value:
+        return next(iter(real_directories(value, "top")), value)
+    return behind_proxy(value)
 
 
 def real_include_dirs(directory: str) -> list[str]:
