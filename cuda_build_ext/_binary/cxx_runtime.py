@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 from collections.abc import Iterable, Iterator
 
 from .._environment import Environment
@@ -24,6 +25,16 @@ def find_with(versions: Iterable[str], binary: Elf | None, environment: Environm
                 # The file is a link to one whose name changes with each upgrade.
                 return os.path.join(os.path.realpath(os.path.dirname(path)), CXX_RUNTIME)
     return None
+
+
+def preload_command(path: str) -> str:
+    """Return the shell command after which Python loads this libstdc++."""
+    if " " not in path:
+        return f"export LD_PRELOAD={shlex.quote(path)}"
+    # The loader splits LD_PRELOAD at spaces, so it has to search for this one.
+    directory = shlex.quote(os.path.dirname(path))
+    search_path = directory + "${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+    return f"export LD_PRELOAD={CXX_RUNTIME} LD_LIBRARY_PATH={search_path}"
 
 
 def _candidates(binary: Elf | None, environment: Environment) -> Iterator[str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import shlex
 import sys
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -208,7 +207,7 @@ def diagnose(message: str) -> Diagnosis | None:
 def old_cxx_runtime(versions: Iterable[str], binary: Elf | None) -> Diagnosis:
     """Explain that Python's libstdc++ lacks some of the symbol versions that a binary needs."""
     newer = cxx_runtime.find_with(versions, binary, read_environment())
-    fixes = [f"export LD_PRELOAD={shlex.quote(newer)}" if newer else REINSTALL]
+    fixes = [cxx_runtime.preload_command(newer) if newer else REINSTALL]
     if os.path.isdir(os.path.join(sys.base_prefix, "conda-meta")):
         fixes.append("(or: conda install -c conda-forge libstdcxx)")
     return Diagnosis(

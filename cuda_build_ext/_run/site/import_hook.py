@@ -37,6 +37,9 @@ def install() -> None:
     is_under_install = '"requirements":' in _SETTINGS  # this test spares importing `json`
     if is_under_install:
         patches["pip._internal.commands.install"] = _protect_torch
+    if sys.version_info >= (3, 13):
+        patches["setuptools.build_meta"] = _keep_old_locals_in_backend
+        _keep_old_locals_in_script()
     sys.meta_path.insert(0, AfterImport(patches))
     for name in patches.keys() & sys.modules.keys():
         patches[name](sys.modules[name])
@@ -214,6 +217,33 @@ def _pass_hook_to_children(subprocess: Any) -> None:
     subprocess.Popen.__init__ = start_with_hook
 
 
+def _old_locals_for(script: str) -> dict[str, Any]:
+    """Return the globals that a setup.py with this text needs under Python 3.13."""
+    _make_package_importable()
+    from cuda_build_ext._run import older_python
+
+    return older_python.names_for(script)
+
+
+def _keep_old_locals_in_backend(build_meta: Any) -> None:
+    """Add those globals where setuptools' backend runs a setup.py, which it does with `exec`."""
+
+    def exec_script(script: str, names: dict[str, Any]) -> None:
+        names.update(_old_locals_for(script))
+        exec(compile(script, "<string>", "exec", dont_inherit=True), names)
+
+    build_meta.exec = exec_script
+
+
+def _keep_old_locals_in_script() -> None:
+    """Add those globals if this Python is about to run a setup.py, as an older pip has it do."""
+    is_from_pip = any("pip-setuptools-caller" in argument for argument in sys.orig_argv)
+    path = "setup.py" if is_from_pip else sys.argv[0]
+    if os.path.basename(path) == "setup.py" and os.path.isfile(path):
+        with open(path, encoding="utf-8", errors="replace") as file:
+            vars(sys.modules["__main__"]).update(_old_locals_for(file.read()))
+
+
 def _import_torch_when_needed() -> None:
     """If an extension fails to import for lack of torch's libraries, import torch and retry."""
     original = ExtensionFileLoader.create_module
@@ -236,35 +266,13 @@ def _explain_uncaught_errors() -> None:
 
     def excepthook(kind: Any, error: BaseException, traceback: Any) -> None:
         original(kind, error, traceback)
-        advice = _advice_for(error)
+        if not isinstance(error, (AttributeError, ImportError, KeyError, OSError, RuntimeError)):
+            return
+        _make_package_importable()
+        from cuda_build_ext._run.uncaught_errors import advice_for
+
+        advice = advice_for(error)
         if advice:
             print(f"cuda-build-ext: about that error:{advice}", file=sys.stderr)
 
     sys.excepthook = excepthook
-
-
-def _advice_for(error: BaseException) -> str:
-    """Return the lines with an error's cause and fix, or "" if there is nothing to add."""
-    if not isinstance(error, (ImportError, OSError, RuntimeError)):
-        return ""
-    missing_module = error.name if isinstance(error, ModuleNotFoundError) else None
-    if missing_module == "pkg_resources":
-        return (
-            "\n  cause: setuptools 82 removed pkg_resources"
-            "\n  fix:  pip install 'setuptools<81'; or, for a build, use cuda-build-ext install"
-        )
-    _make_package_importable()
-    if missing_module == "torch":
-        from cuda_build_ext._isolation import is_isolated
-
-        if not is_isolated(part for directory in sys.path for part in directory.split(os.sep)):
-            return ""
-        return (
-            "\n  cause: the installer hides torch from a build"
-            "\n  fix:  add --no-build-isolation, or use cuda-build-ext install"
-        )
-    from cuda_build_ext._binary.hints import explanation
-    from cuda_build_ext._errors import BuildError
-
-    is_explained = isinstance(error, BuildError) or "\n  fix:" in str(error)
-    return "" if is_explained else explanation(str(error))
