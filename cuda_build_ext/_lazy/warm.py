@@ -15,7 +15,7 @@ from pathlib import Path
 from .._binary.elf import Elf
 from .._build.context import BuildContext
 from .._build.pool import Building, Slot, run_alone
-from .._build.scheduler.step import SHORT_PASS_MEMORY, Step
+from .._build.scheduler.step import WHOLE_PASS_MEMORY, Step
 from .._errors import BuildError, CompileError
 from .._files import temporary_directory
 from .._log import Reporter
@@ -94,11 +94,16 @@ def warm(
         for kernel in kernels
         if kernel.number == WHOLE or bundle.source(kernel.digest).names_variables
     }
-    compiled = _put(store, sorted(wholes), destination, context, jobs)
-    compiled += _put(store, kernels, destination, context, jobs)
+    steps = _put(store, sorted(wholes), destination, context, jobs)
+    steps |= _put(store, kernels, destination, context, jobs)
     wholes = {replace(each, number=WHOLE) for each in kernels if destination.read(each) == b""}
-    compiled += _put(store, sorted(wholes), destination, context, jobs)
-    return destination.path, compiled
+    steps |= _put(store, sorted(wholes), destination, context, jobs)
+    # A failure is raised only now, so that all other kernels are ready.
+    for step in steps:
+        if step.result and not step.succeeded:
+            output = step.result.output
+            raise CompileError(f"{step.label} doesn't compile:\n{output.rstrip()}", output=output)
+    return destination.path, sum(steps.values())
 
 
 def _destination(store: KernelStore, context: BuildContext) -> KernelDirectory:
@@ -127,8 +132,8 @@ def _put(
     destination: KernelDirectory,
     context: BuildContext,
     jobs: int | None,
-) -> int:
-    """Copy or else compile kernels into a directory. Return how many were compiled."""
+) -> dict[Step, int]:
+    """Copy or else compile kernels into a directory. Return the steps, each with its count."""
     missing = []
     for kernel in kernels:
         if destination.read(kernel) is None:
@@ -137,9 +142,7 @@ def _put(
                 missing.append(kernel)
             else:
                 destination.write(kernel, fatbin)
-    if missing:
-        _compile(store.bundle, missing, destination, context, jobs)
-    return len(missing)
+    return _compile(store.bundle, missing, destination, context, jobs) if missing else {}
 
 
 def _compile(
@@ -148,8 +151,8 @@ def _compile(
     destination: KernelDirectory,
     context: BuildContext,
     jobs: int | None,
-) -> None:
-    """Compile kernels on all cores. After a failure the others go on, and then it is raised."""
+) -> dict[Step, int]:
+    """Compile kernels on all cores. Return the steps, each with its number of kernels."""
     budget, reporter = context.budget(jobs), context.reporter
     source = bundle.source(kernels[0].digest)
     try:
@@ -160,27 +163,24 @@ def _compile(
     if tools.version != source.nvcc_version:
         reporter.notice(f"compiling with CUDA {tools.version} in place of {source.nvcc_version}")
 
-    steps = []
+    steps = {}
     for batch in _batches(kernels, budget.max_jobs):
         action = partial(compile_into, bundle.library, batch, tools, destination)
         source = bundle.source(batch[0].digest)
         count = len(source.kernels) if batch[0].number == WHOLE else len(batch)
         label = f"{source.path} ({count} kernels for {batch[0].gpu})"
-        steps.append(Step(label, action, weight=count, memory=2 * SHORT_PASS_MEMORY))
+        steps[Step(label, action, weight=count, memory=WHOLE_PASS_MEMORY)] = len(batch)
 
     variables = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **context.environment.for_compilers()}
-    building = partial(_run_steps, steps, variables, reporter)
-    failed = run_alone(bundle.extension, building, budget, reporter)
-    if failed:
-        assert failed[0].result is not None
-        output = failed[0].result.output
-        raise CompileError(f"{failed[0].label} doesn't compile:\n{output.rstrip()}", output=output)
+    building = partial(_run_steps, list(steps), variables, reporter)
+    run_alone(bundle.extension, building, budget, reporter)
+    return steps
 
 
 def _run_steps(
-    steps: Sequence[Step], variables: dict[str, str], reporter: Reporter, slot: Slot[list[Step]]
-) -> Building[list[Step]]:
-    """Run steps in a pool, and return those that have failed."""
+    steps: Sequence[Step], variables: dict[str, str], reporter: Reporter, slot: Slot[bool]
+) -> Building[bool]:
+    """Run steps in a pool, and return whether all have succeeded."""
     scheduler, task = slot.pool.scheduler, slot.task
     with temporary_directory() as scratch:
         task.root, task.variables = scratch, {**variables, "TMPDIR": scratch}
@@ -193,7 +193,7 @@ def _run_steps(
                         reporter.detail(remark)
         finally:
             scheduler.remove(task)
-    return [step for step in steps if not step.succeeded]
+    return all(step.succeeded for step in steps)
 
 
 def _batches(kernels: Sequence[Kernel], jobs: int) -> list[list[Kernel]]:

@@ -1,6 +1,7 @@
 """Ask g++ whether tree-shaken text means what the whole text does."""
 
 import os
+import pickle
 import re
 import subprocess
 import sysconfig
@@ -64,6 +65,7 @@ class Differential:
         self._write("prelude.h", programs.PRELUDE)
         unit = self._output("-E", self._write("headers.cpp", self._includes))
         self.generator = programs.Generator(headers, unit)
+        self._indexes = {}
         self.wrong_guesses = 0
         self.unshaken = self.lines = self.classes = 0  # how much has been compared
 
@@ -167,12 +169,18 @@ class Differential:
     def _shaken(self, program, strip_bodies=False):
         whole = self._output("-E", self._save(program))
         try:
-            result = tree_shake(whole, self._owners, strip_bodies=strip_bodies)
+            result = tree_shake(whole, self._owners, strip_bodies=strip_bodies, memo=self._memo)
         except UnreadableError:
             self.unshaken += 1
             return whole, TreeShakeResult(whole)
         assert len(result.removed_names) > 1000
         return whole, result
+
+    def _memo(self, key, make):
+        """Cache the tree shaker's index, as a build does."""
+        if repr(key) not in self._indexes:
+            self._indexes[repr(key)] = pickle.dumps(make())
+        return pickle.loads(self._indexes[repr(key)])
 
     def _save(self, program):
         self._write(f"system/{program.name}_library.h", program.library)

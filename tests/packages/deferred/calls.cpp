@@ -4,7 +4,11 @@
 #include <cstdio>
 #include <stdexcept>
 
+#include <unistd.h>
+
 extern "C" const void* counter_address();
+
+extern "C" void wait_for_a_signal() { pause(); }
 
 extern "C" void set_counter() {
   int zero = 0;

@@ -12,7 +12,5 @@ void local_fwd() { local<<<1, 1>>>(nullptr); }
 void launch_empty() { empty<<<1, 1>>>(); }
 void print_text() { __builtin_printf("%s\n", text); }
 void second_gpu() { cudaSetDevice(1); }
-#ifdef WITH_BROKEN
 void launch_broken() { broken<13><<<1, 1>>>(nullptr); }
-#endif
 }

@@ -1,0 +1,135 @@
+"""Which sources a lazy build defers, and that their kernels are those of plain nvcc."""
+
+import json
+import sys
+import zipfile
+from email import message_from_bytes
+
+import pytest
+from installers import install_toolkit
+from lazy_programs import Program, machine_code
+from projects import PACKAGES, cuobjdump, kernel, run
+
+from cuda_build_ext._binary.build_record import has_deferred_kernels
+from cuda_build_ext._binary.elf import read_elf
+from cuda_build_ext._lazy.bundle import read_bundle
+
+pytestmark = pytest.mark.integration
+LAZY = {"CUDA_BUILD_EXT_LAZY": 1}
+
+
+def test_the_library_has_only_traps_and_the_cache_keeps_it_apart_from_a_full_one(project):
+    project.cuda(kernel(host=7, device=12345))
+    assert "deferred" in project.build(**LAZY).of("a.cu").events
+    assert project.value() == 7
+    placeholders = cuobjdump("-sass", project.library())
+    assert "TRAP" in placeholders
+    assert hex(12345) not in placeholders
+
+    project.build()
+    assert hex(12345) in cuobjdump("-sass", project.library())
+    assert project.build(**LAZY).cached == ["a.cu"]
+    assert has_deferred_kernels(read_elf(project.library()))
+
+
+@pytest.mark.parametrize(
+    ("more", "flags", "reason"),
+    [
+        (
+            "void f() { cudaGraphKernelNodeGetParams(0, 0); }",
+            [],
+            "calls cudaGraphKernelNodeGetParams",
+        ),
+        pytest.param("__managed__ int shared;", [], "__managed__", marks=pytest.mark.slow),
+        pytest.param("", ["-rdc=true"], "linked with that of other", marks=pytest.mark.slow),
+        pytest.param(
+            "__device__ int n; template <class T> __global__ void g(T) requires true { n++; }"
+            "template __global__ void g(int);",
+            ["-std=c++20"],
+            "it uses the device variable n",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_source_that_does_something_else_is_compiled_at_once(project, more, flags, reason):
+    project.cuda(kernel(device=12345) + more, extra_compile_args={"nvcc": flags})
+    output = project.build(**LAZY)
+    assert "compiled at once" in output.of("a.cu").events
+    assert reason in output
+    assert hex(12345) in cuobjdump("-sass", project.library())
+    assert not has_deferred_kernels(read_elf(project.library()))
+
+
+def stored_kernels(library, directory):
+    """Return the machine code of all that `warm` has stored beside a library."""
+    code = {}
+    for path in library.with_name(library.name + ".kernels").glob("*/sm_80.*"):
+        fatbin = path.read_bytes()[16:]
+        if fatbin:
+            (directory / "kernel.fatbin").write_bytes(fatbin)
+            code |= machine_code(directory / "kernel.fatbin", 80)
+    return code
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("release", "flags"),
+    [("", []), ("", ["-lineinfo", "--use_fast_math", "--default-stream=per-thread"]), ("12.8", [])],
+)
+def test_each_form_of_kernel_gets_the_machine_code_of_plain_nvcc(
+    project, release, flags, tmp_path, tmp_path_factory
+):
+    project.write("a.cu", (PACKAGES / "deferred/forms.cu").read_text())
+    arguments = {"nvcc": ["--extended-lambda", *flags]}
+    project.setup(f"Extension('ext', ['a.cu'], extra_compile_args={arguments})")
+    toolkit = {"CUDA_HOME": install_toolkit(release, tmp_path_factory)} if release else {}
+    # The fast path gives file-local names that don't depend on the way of compiling.
+    project.build(**toolkit)
+    complete = machine_code(project.library(), 80)
+
+    assert "deferred" in project.build(**LAZY, **toolkit).of("a.cu").events
+    Program(project.library(), None, tmp_path).command("warm", project.library(), "--all")
+    stored = stored_kernels(project.library(), tmp_path)
+    assert len(stored) >= 12
+    assert [name for name in complete if name not in stored and "EmptyKernel" not in name] == []
+    assert [name for name in stored if stored[name] != complete[name]] == []
+
+
+@pytest.mark.slow
+def test_a_kernel_that_uses_torch_is_compiled_from_tree_shaken_text(project, tmp_path):
+    project.cuda(
+        "#include <ATen/core/Tensor.h>\n"
+        "template <class T> __global__ void twice(T* x) { *x = *x + *x; }\n"
+        "void launch(at::Tensor x) { twice<<<1, 1>>>(x.data_ptr<at::Half>()); }\n"
+    )
+    assert "deferred" in project.build(**LAZY).of("a.cu").events
+    bundle = read_bundle(str(project.library()))
+    shaken, whole = map(bundle.text, bundle.source(bundle.digests[0]).passes["compute_80"].texts)
+    assert len(shaken.split()) < len(whole.split()) * 0.9
+    Program(project.library(), None, tmp_path).command("warm", project.library(), "--all")
+    assert list(stored_kernels(project.library(), tmp_path)) == ["_Z5twiceIN3c104HalfEEvPT_"]
+
+
+@pytest.mark.slow
+def test_a_lazy_wheel_says_what_it_needs_and_is_not_taken_for_another(project):
+    project.copy_in("demo")
+
+    def build(*settings, ok=True):
+        argv = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-x", "-o", "dist"]
+        argv += [f"-C{setting}" for setting in settings]
+        return run(argv, ok=ok, cwd=project.root, env=project.environment())
+
+    build("lazy=true")
+    (wheel,) = project.root.glob("dist/*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        metadata = message_from_bytes(archive.read("demo-1.0.dist-info/METADATA"))
+        record = json.loads(archive.read("demo-1.0.dist-info/cuda-build-ext.json"))
+    assert metadata["Requires-External"] == "nvcc (==13.0.*)"
+    assert (record["format"], record["lazy"]) == (3, True)
+
+    tool = [sys.executable, "-m", "cuda_build_ext"]
+    assert "needs CUDA 13.0" in run([*tool, "inspect", wheel])
+    assert "needs a compiler at run time" in run([*tool, "merge", wheel, wheel], ok=False)
+    assert "lazy and manylinux are both set" in build("lazy=true", "manylinux=true", ok=False)
+    published = (project.root / "dist").rename(project.root.parent / "published")
+    assert "needs a compiler at run time" in build(f"prebuilt={published}")
