@@ -11,7 +11,16 @@ from pathlib import Path
 
 import pytest
 from loads import module
-from projects import PACKAGES, REPOSITORY, architectures_in, call, function, kernel, run
+from projects import (
+    HAS_FAST_PATH,
+    PACKAGES,
+    REPOSITORY,
+    architectures_in,
+    call,
+    function,
+    kernel,
+    run,
+)
 
 DOCS = REPOSITORY / "docs"
 PACKAGE = REPOSITORY / "cuda_build_ext"
@@ -315,3 +324,19 @@ def test_doctor_prints_the_rows_that_the_page_shows(shell):
         return re.findall(r"(?m)^\S+", text)
 
     assert labels(shell.run(command)) == labels(shown)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not HAS_FAST_PATH, reason="lazy runs the fast path's steps")
+def test_a_lazy_install_is_warmed_from_a_list(project, shell):
+    (command,) = examples("lazy.md", "sh")
+    project.copy_in("torch_builder")
+    shell.run(command.replace("flash-attn", "."))
+    assert "1 deferred kernels; ready: 0 for 8.0" in shell.run("cuda-build-ext inspect ext")
+
+    (dockerfile,) = examples("lazy.md", "dockerfile", "In a Docker image")
+    project.write("kernels.txt", "9.0 _Z6kernelPi\n")
+    commands = dockerfile.split("RUN ")[1].split("\nENV")[0].replace("\\\n", "")
+    commands = commands.replace("flash-attn", "--force-reinstall .")
+    shell.run(commands.replace("flash_attn_2_cuda", "ext"))
+    assert "ready: 1 for 9.0" in shell.run("cuda-build-ext inspect ext")
