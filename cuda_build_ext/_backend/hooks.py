@@ -225,8 +225,10 @@ def _session(
     options = _our_options(config_settings)
     try:
         with contextlib.ExitStack() as stack:
+            # An editable install is no wheel to publish, and is built for this machine's GPUs.
+            for_this_machine = {"manylinux": False} if purpose is Purpose.EDITABLE else {}
             # setup.py may call our helpers, each of which reads the settings for itself.
-            stack.enter_context(installer_options(options))
+            stack.enter_context(installer_options({**options, **for_this_machine}))
             scratch = stack.enter_context(temporary_directory())
             installer = running_installer() if has_installer else Installer()
 

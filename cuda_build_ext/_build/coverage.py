@@ -190,7 +190,6 @@ def check_build(
         if chosen:
             reasons[name] = why_useless(chosen.values())
     has_kernels = [spec for spec in request.specs if spec.has_cuda_sources and spec.name in reasons]
-    has_kernels = [spec for spec in has_kernels if spec.is_module or spec.uses_framework]
     if not (request.has_other_kernels or all(spec.optional for spec in has_kernels)):
         if all(reasons.values()):
             raise nothing_would_run(reasons, context)

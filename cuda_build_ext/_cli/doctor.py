@@ -351,7 +351,6 @@ class Checks:
             name="doctor",
             output="doctor",
             sources=("doctor.cu",),
-            archs="native" if context.gpus else str(_newest_architecture(context.toolkit)),
             base_link_flags=(),
             link_flags=rpath_flags(context.toolkit.runtime_dirs),
             uses_framework=False,
@@ -363,7 +362,7 @@ class Checks:
             verify=False,
             compile_commands=False,
             launcher=None,
-            force_archs=None,
+            force_archs="native" if context.gpus else str(_newest_architecture(context.toolkit)),
             timeline=None,
             report=None,
         )

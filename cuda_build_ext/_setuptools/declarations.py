@@ -21,7 +21,7 @@ from .._request import is_cuda_library, is_cuda_source, uses_cuda
 from .._settings.declared import CpuVariant, DeclaredExtension
 from .._version import Version
 from . import reads
-from .extension import CUDA_LIBRARIES, TorchExtension, as_macros
+from .extension import CUDA_LIBRARIES, Sources, TorchExtension, as_macros
 from .generate import generator_files
 
 _FIRST_STABLE_TORCH = Version(2, 9)
@@ -71,7 +71,7 @@ def _is_glob(path: str | os.PathLike[str]) -> bool:
     return glob.has_magic(os.fspath(path)) and not os.path.isfile(path)
 
 
-def _expand(paths: Iterable[str]) -> list[str]:
+def _expand(paths: Sources) -> list[str]:
     """Replace each glob by its matches. One with none stays, for the build to report as missing."""
     expanded: list[str] = []
     for path in map(os.fspath, paths):
@@ -159,7 +159,7 @@ def with_own_paths(extension: TorchExtension) -> DeclaredExtension:
     """Return an extension's keys with all its paths, near which `generate` may write."""
     return replace(
         extension.declared,
-        sources=tuple(map(os.fspath, extension.sources)),
+        sources=tuple(map(str, extension.sources)),
         depends=tuple(map(os.fspath, extension.depends)),
         include_dirs=tuple(map(os.fspath, extension.include_dirs)),
     )
