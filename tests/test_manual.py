@@ -281,11 +281,14 @@ def test_building_without_loading(project, shell):
 @pytest.mark.integration
 @pytest.mark.slow  # it downloads Ray
 def test_a_cpu_pool_that_feeds_a_gpu_worker(shell, tmp_path):
-    run([sys.executable, "-m", "pip", "install", "--target", tmp_path / "ray", "ray"])
+    run([sys.executable, "-m", "pip", "install", "--target", tmp_path / "ray", "ray==2.61.0"])
+    # Without a cluster's configuration, Ray asks each cloud's metadata service where it runs, even
+    # with its statistics off. Before raising the version, see that this still prevents that.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     (code,) = examples("jit.md", "python", "Move a result")
     start = """
 import ray
-ray.init(num_cpus=2, num_gpus=1, include_dashboard=False, _node_ip_address="127.0.0.1",
+ray.init("local", num_cpus=2, num_gpus=1, include_dashboard=False, _node_ip_address="127.0.0.1",
          object_store_memory=100 << 20)
 def evaluate(module):
     return f"the value is {module.value}"
@@ -293,6 +296,7 @@ def evaluate(module):
     output = shell.python(
         PROGRAMS + start + code,
         PYTHONPATH=tmp_path / "ray",
+        HOME=tmp_path,
         RAY_USAGE_STATS_ENABLED=0,
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0,  # on Linux too, this keeps Ray on the loopback address
     )

@@ -16,6 +16,7 @@ from index import small_torch
 from loads import Script, module
 from projects import clean_environment, run
 
+from cuda_build_ext import open_result
 from cuda_build_ext._binary.artifact import find_artifact
 from cuda_build_ext._binary.build_record import RECORD_FILE, merged_json
 from cuda_build_ext._cache import keys
@@ -196,6 +197,13 @@ def test_every_entry_of_a_cache_is_read_counted_and_pruned(archive, top, tmp_pat
     assert files_in(cache) == before
     assert main(["cache", "prune", "--size", "0"]) == 0
     assert files_in(cache) == []
+
+
+def test_a_saved_result_opens():
+    result = open_result(SAMPLES / "e3aea95/demo.result")
+    assert (result.name, result.archs, result.kernels) == ("demo", "", ())
+    assert list(map(str, result.diagnostics)) == ["main.cpp:1:2: warning: #warning old [-Wcpp]"]
+    assert find_artifact(result.path).libraries[result.path].record.torch.startswith("2.14.1")
 
 
 def test_cache_clear_removes_an_old_cache(tmp_path):
