@@ -116,6 +116,14 @@ def publish(source: str, destination: str) -> None:
         staged.chmod(0o755)
 
 
+def relative_path(path: str | os.PathLike[str]) -> str:
+    """Return a path from the current directory. One on another drive of Windows stays absolute."""
+    full = os.path.abspath(path)
+    if os.path.splitdrive(full)[0].lower() != os.path.splitdrive(os.getcwd())[0].lower():
+        return full
+    return os.path.relpath(full)
+
+
 def file_digest(path: str | os.PathLike[str]) -> str:
     """Return the SHA-256 of a file's contents."""
     digest = hashlib.sha256()

@@ -48,7 +48,8 @@ def _callers_handlers() -> Iterator[tuple[int, _Handler]]:
     """Yield each signal and its handler, if that could raise an `Exception` in this thread."""
     if threading.current_thread() is not threading.main_thread():
         return
-    for number in signal.Signals:
+    # On Windows, `signal.Signals` also has events, which can't have a handler.
+    for number in signal.valid_signals().intersection(signal.Signals):
         handler = signal.getsignal(number)
         if not callable(handler) or handler is signal.default_int_handler:
             continue

@@ -17,7 +17,7 @@ from .._binary.build_record import BuildRecord
 from .._build.context import BuildContext
 from .._errors import BuildError, SettingError
 from .._settings.declared import declared_extensions
-from .._setuptools import declarations
+from .._setuptools import declarations, torch_fallback
 from .._setuptools.generate import generate_all
 from .._toolchain.toolkit_choice import compiler_wheels
 from . import metadata, nvcc, pyproject
@@ -93,7 +93,8 @@ class Project:
             self._require_torch()
             self._label_version()
         if self.context.settings.lazy and self.purpose is not Purpose.SDIST:
-            self._require_compiler()
+            if not torch_fallback.is_needed(self.extensions, self.context):
+                self._require_compiler()
         if self.purpose.compiles and self.missing_torch:
             if not all(extension.optional for extension in with_torch):
                 raise self.missing_torch.error

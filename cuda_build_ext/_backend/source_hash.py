@@ -24,7 +24,7 @@ from .._build.context import BuildContext
 from .._cache.manifest import Manifest
 from .._cache.store import digest_of
 from .._errors import BuildError
-from .._files import file_digest
+from .._files import file_digest, relative_path
 from .._settings import FLAG_SETTINGS
 from .._setuptools import torch_changes
 from .._setuptools.compiler_changes import is_from
@@ -192,7 +192,7 @@ def _sdist_files(distribution: Any) -> Iterator[str]:
     """Yield the files that the project's sdist would hold, less those that setuptools writes."""
     distribution.run_command("egg_info")
     listed = distribution.get_command_obj("egg_info").filelist.files
-    for path in map(os.path.relpath, [*listed, *(distribution.headers or ())]):
+    for path in map(relative_path, [*listed, *(distribution.headers or ())]):
         # An sdist gets a setup.cfg of its own. What that file says is among the options.
         is_rewritten = path in ("PKG-INFO", "setup.cfg")
         in_generated = any(part.endswith((".egg-info", "__pycache__")) for part in Path(path).parts)
@@ -208,7 +208,7 @@ def _imported_by_setup_py() -> Iterator[str]:
             continue
         if path.endswith(".py") and Path(os.path.abspath(path)).is_relative_to(os.getcwd()):
             if os.path.isfile(path) and not is_installed(path):
-                yield os.path.relpath(path)
+                yield relative_path(path)
 
 
 def _options(
@@ -287,7 +287,7 @@ def _digest_of_tree(top: str) -> str:
 def _own_directories(directories: Sequence[str]) -> list[str]:
     """Drop the directories that belong to the machine, and make the others relative."""
     paths = [str(directory) for directory in directories if directory]
-    return [os.path.relpath(path) for path in paths if not is_installed(path)]
+    return [relative_path(path) for path in paths if not is_installed(path)]
 
 
 def _portable(value: object) -> object:
@@ -326,7 +326,7 @@ def with_files_read(
         if is_installed(path):
             return None
         # After a link, `..` can't simply be dropped.
-        return os.path.relpath(os.path.realpath(path) if os.pardir in Path(path).parts else path)
+        return relative_path(os.path.realpath(path) if os.pardir in Path(path).parts else path)
 
     read = Manifest()
     for manifest in manifests:

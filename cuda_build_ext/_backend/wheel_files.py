@@ -96,7 +96,8 @@ def is_in_dist_info(path: str, name: str) -> bool:
 
 def replace_header_lines(metadata: bytes, replacements: Mapping[str, str]) -> bytes:
     """Replace whole lines in the header of a METADATA file, and leave its description alone."""
-    header, gap, description = metadata.decode("utf-8", "surrogateescape").partition("\n\n")
+    text = metadata.decode("utf-8", "surrogateescape").replace("\r\n", "\n")  # as from Windows
+    header, gap, description = text.partition("\n\n")
     lines = [replacements.get(line, line) for line in header.split("\n")]
     return ("\n".join(lines) + gap + description).encode("utf-8", "surrogateescape")
 

@@ -33,7 +33,7 @@ def check_settings(
         )
     ignored = list(_FOR_A_WHOLE_BUILD)
     if not is_intercepted:
-        ignored += [*FLAG_SETTINGS, "resources"]
+        ignored += [*FLAG_SETTINGS, "resources", "lazy"]
     for name in ignored:
         if getattr(settings, name):
             reporter.warn(f"{builder} ignores the setting {name.replace('_', '-')}")

@@ -97,7 +97,7 @@ def _is_private_group(group_id: int) -> bool:
 def allows_running(path: str | Path) -> bool:
     """Return whether code can be run from here, which a `noexec` mount forbids."""
     try:
-        return not os.statvfs(path).f_flag & os.ST_NOEXEC
+        return os.name == "nt" or not os.statvfs(path).f_flag & os.ST_NOEXEC
     except OSError:
         return True  # whatever uses the path will name what is wrong with it
 

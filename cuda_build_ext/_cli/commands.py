@@ -58,7 +58,8 @@ def _print_package(report: PackageReport, context: BuildContext) -> None:
         return
     print(f"{package}, {'built' if report.was_built else 'not built by this command'}:")
     for path, archs in report.archs.items():
-        print(f"  {os.path.basename(path)}: {format_list(archs) or 'no device code'}")
+        other = "no device code" if report.libraries[path].rocm_archs is None else "code for ROCm"
+        print(f"  {os.path.basename(path)}: {format_list(archs) or other}")
     for severity, problems in (("error", report.errors), ("warning", report.warnings)):
         for problem in problems:
             print(f"  {severity}: {problem}".replace("\n", "\n  "))

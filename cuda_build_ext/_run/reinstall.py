@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import site
+import subprocess
 import sys
 import sysconfig
 from importlib.metadata import Distribution, PathDistribution
@@ -13,6 +14,9 @@ from pathlib import Path
 from .._binary.hints import REINSTALL, REINSTALL_FOR_GPU
 from .._process import read_text
 from .installed_packages import source_requirement
+
+# Quotes arguments for this platform's shell.
+_join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
 
 
 def spelled_out(advice: str, library: str) -> str:
@@ -32,14 +36,14 @@ def _command(library: Path, options: list[str]) -> str | None:
             arguments.append("--user")
         elif directory != os.path.realpath(sysconfig.get_path("platlib")):
             arguments += ["--upgrade", "--target", directory]
-        return shlex.join([*arguments, *source_requirement(distribution)])
+        return _join([*arguments, *source_requirement(distribution)])
     for directory in library.parents:  # it was built in place, as by an editable install
         if directory.name in ("site-packages", "dist-packages"):
             break
         if (directory / "setup.py").is_file():
             build = [sys.executable, "setup.py", "build_ext", "--inplace", "--force"]
             command = ["cuda-build-ext", "run", *options, "--", *build]
-            return f"(cd {shlex.quote(str(directory))} && {shlex.join(command)})"
+            return f"({_join(['cd', str(directory)])} && {_join(command)})"
     return None
 
 

@@ -17,6 +17,7 @@ from setuptools import Extension
 
 from .._build.context import BuildContext
 from .._errors import SettingError
+from .._files import relative_path
 from .._request import is_cuda_library, is_cuda_source, uses_cuda
 from .._settings.declared import CpuVariant, DeclaredExtension
 from .._version import Version
@@ -132,10 +133,10 @@ def sources_matching(
     """
     if key == "source-archs":
         sources = list(filter(is_cuda_source, sources))
-    wanted = PurePath(os.path.relpath(pattern.replace("\\", "/"))).parts
+    wanted = PurePath(relative_path(pattern.replace("\\", "/"))).parts
     matches = []
     for source in sources:
-        parts = PurePath(os.path.relpath(source)).parts
+        parts = PurePath(relative_path(source)).parts
         if parts == wanted or _matches(parts, wanted):
             matches.append(source)
     if not (matches or getattr(extension, "is_cpu_variant", False)):

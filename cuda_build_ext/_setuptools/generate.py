@@ -19,7 +19,7 @@ from pathlib import Path
 
 from .._build.context import BuildContext
 from .._errors import BuildError
-from .._files import temporary_directory, write_atomically
+from .._files import relative_path, temporary_directory, write_atomically
 from .._resources.source_check import DIRECTORY, digest, while_building
 from .._settings.declared import DeclaredExtension
 from . import reads
@@ -106,7 +106,7 @@ def _files_near(extensions: Sequence[DeclaredExtension]) -> Iterator[str]:
             if parts:  # the files in the project's top directory are listed anyway
                 tops.add(os.path.join(os.curdir, *fixed))
     yield from filter(os.path.isfile, os.listdir())
-    for top in filter(_is_inside, map(os.path.relpath, filter(None, tops))):
+    for top in filter(_is_inside, map(relative_path, filter(None, tops))):
         for directory, subdirectories, names in os.walk(top):
             subdirectories[:] = [
                 name

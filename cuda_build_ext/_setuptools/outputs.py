@@ -18,7 +18,7 @@ from setuptools.discovery import find_package_path
 
 from .._binary import import_check
 from .._environment import RUN_VARIABLE, read_environment
-from .._files import file_digest, publish, write_atomically
+from .._files import file_digest, publish, relative_path, write_atomically
 from .._log import Reporter, reporter_for
 from .._resources.source_check import DIRECTORY
 from .._stderr_forwarding import stream_of_run
@@ -44,7 +44,7 @@ class Outputs:
         self._file = Path(directory, _LIST_FILE)
         # Under a build backend, setuptools takes the installer's own script for the setup script.
         is_direct = distribution.script_name and "setuptools.build_meta" not in sys.modules
-        self._script = os.path.relpath(distribution.script_name) if is_direct else "setup.py"
+        self._script = relative_path(distribution.script_name) if is_direct else "setup.py"
         self._reporter = reporter
         self._stored = self._read()
         self._listed = dict(self._stored)
@@ -65,7 +65,7 @@ class Outputs:
     def add(self, path: str, module: str) -> None:
         """Add a library that has just been written."""
         if os.path.isfile(path):
-            self._listed[os.path.relpath(path)] = Output(module, file_digest(path), self._script)
+            self._listed[relative_path(path)] = Output(module, file_digest(path), self._script)
         _written_by_this_process.add(os.path.abspath(path))
 
     def remove_outdated(self, current: Mapping[str, str], under: str | None = None) -> None:
@@ -74,7 +74,7 @@ class Outputs:
         `current` gives the path of each module that the project has now. With `under`, only the
         libraries in that directory are removed.
         """
-        wanted = {module: os.path.relpath(path) for module, path in current.items()}
+        wanted = {module: relative_path(path) for module, path in current.items()}
         for path, output in list(self._listed.items()):
             full = os.path.abspath(path)
             if under is not None and not Path(full).is_relative_to(os.path.abspath(under)):

@@ -18,6 +18,7 @@ from typing import Any
 
 from setuptools import Extension
 
+from .._files import relative_path
 from .._plan.project_flags import macro_flag
 from .._toolchain.flags import (
     Option,
@@ -122,9 +123,9 @@ def project_files(extension: Extension) -> list[str]:
 def _in_project(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
     """Return those paths that are the project's own, relative to the current directory."""
     inside = []
-    for path in map(os.path.relpath, paths):
+    for path in map(relative_path, paths):
         parts = path.split(os.sep)
-        if parts[0] != os.pardir and "site-packages" not in parts:
+        if not os.path.isabs(path) and parts[0] != os.pardir and "site-packages" not in parts:
             inside.append(path)
     return inside
 
@@ -168,7 +169,7 @@ def possible_inputs(extension: Extension, flags: Sequence[str]) -> set[str]:
                 continue
             if os.pardir in path:  # after a link, `..` can't simply be dropped
                 path = os.path.realpath(path)
-            path = os.path.relpath(path)
+            path = relative_path(path)
             if path not in found:
                 found.add(path)
                 named = _file_names_in(Path(path).read_bytes())
@@ -207,7 +208,7 @@ def _file_names_in(text: bytes) -> set[str]:
 
 def is_installed(path: str) -> bool:
     """Return whether a path belongs to the system, Python, a Python package or a CUDA toolkit."""
-    parts = Path(os.path.relpath(path)).parts
+    parts = Path(relative_path(path)).parts
     if "site-packages" in parts or "dist-packages" in parts:
         return True
     full, project = Path(os.path.abspath(path)), Path.cwd()

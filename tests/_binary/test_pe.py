@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cuda_build_ext import BuildError
+from cuda_build_ext._backend.wheel_files import replace_header_lines
 from cuda_build_ext._binary import empty_module, verdict
 from cuda_build_ext._binary.artifact import Library, find_artifact
 from cuda_build_ext._binary.build_record import unstable_symbols
@@ -108,3 +109,9 @@ def test_damage_gives_only_our_error(changes):
 )
 def test_advice_is_respelled_for_windows(fix, respelled):
     assert for_command_prompt(fix) == respelled
+
+
+def test_a_pin_is_replaced_in_metadata_with_windows_line_ends():
+    metadata = b"Requires-Dist: torch\r\n\r\nRequires-Dist: torch\r\n"
+    replaced = replace_header_lines(metadata, {"Requires-Dist: torch": "Requires-Dist: other"})
+    assert replaced == b"Requires-Dist: other\n\nRequires-Dist: torch\n"

@@ -64,6 +64,25 @@ def test_every_module_that_windows_may_reach_can_be_imported(windows):
     assert "imported" in windows.python("-c", code)
 
 
+def test_what_needs_linux_is_refused_and_the_other_commands_work(windows):
+    windows.give_torch_cuda()
+    script = """
+import cuda_build_ext
+from cuda_build_ext._cli import main
+for command in ("init demo", "archs 8.0", "cache", "cache prune", "warm psutil", "compile -- cmd /c echo called"):
+    print(f"<{command}: {main(command.split())}>", flush=True)
+try:
+    cuda_build_ext.build_inline("a", "int a;")
+except cuda_build_ext.BuildError as error:
+    print(error)
+"""
+    output = windows.python("-c", script)
+    assert re.findall(r"<[^<>]*: (\d)>", output) == list("000010"), output
+    assert "has no deferred kernel" in output
+    assert "called\n" in output
+    assert "on Windows and macOS" in output
+
+
 def test_pip_builds_operators_in_isolation_and_the_import_check_guards_them(windows):
     write_project(windows)
     windows.give_torch_cuda()
@@ -94,15 +113,18 @@ def test_pip_builds_operators_in_isolation_and_the_import_check_guards_them(wind
     assert "with no CUDA" in windows.command("inspect", "demo", cwd=windows.drive, ok=False)
 
 
-def test_the_other_hooks_and_build(windows):
+def test_the_other_hooks_and_build(windows, tmp_path):
     write_project(windows, has_kernel=False)
     hooks = """
+import sys, tempfile
 import cuda_build_ext.backend as backend
-settings = {"manylinux": "true", "local-version": "true"}
+tempfile.tempdir = sys.argv[1]  # on another drive than the project
+settings = {"manylinux": "true", "lazy": "true", "local-version": "true"}
 print("requires", backend.get_requires_for_build_wheel(settings))
 print(backend.build_sdist("dist"), backend.build_wheel("dist", settings))
 """
-    output = windows.python("-c", hooks)
+    output = windows.python("-c", hooks, tmp_path)
+    assert "ignores the setting lazy" in output
     assert "requires []" in output
     assert "demo-1.tar.gz demo-1+cputorch2.14-cp311-abi3-win_amd64.whl" in output
     (wheel,) = windows.project.glob("dist/*.whl")

@@ -60,6 +60,9 @@ def cl(call):
         return f"Microsoft (R) C/C++ Optimizing Compiler Version 19.{minor}.35207 for x64\n"
     if not call.include:
         raise FileNotFoundError("fatal error C1034: no include path set")
+    if "-link" in call.arguments:  # nvcc links a program, which no test can run
+        call.path(call.values("Fe")[0]).touch()
+        return ""
     flags = [f"-D{macro}" for macro in call.values("D")]
     flags += [f"-I{call.path(directory)}" for directory in call.values("I")]
     source = call.path(call.files(".c", ".cpp", ".cu", ".stub")[0])
@@ -90,16 +93,16 @@ def cl(call):
 def _device_code_beside(source):
     """Return a source with nvcc's fatbin, in the section that MSVC's linker gives it."""
     start = source.name.partition("-")[0]
-    (fatbin,) = source.parent.glob(f"{start}*.fatbin")
-    data = ",".join(map(str, fatbin.read_bytes()))
-    return f'__attribute__((section(".nv_fatb"), used)) static unsigned char code[] = {{{data}}};'
+    (listing,) = source.parent.glob(f"{start}*.fatbin.c")
+    data = ",".join(re.findall(r"0x[0-9a-f]{16}", listing.read_text()))
+    return (
+        f'__attribute__((section(".nv_fatb"), used)) static unsigned long long code[] = {{{data}}};'
+    )
 
 
 def link(call):
     directories = [*call.values("LIBPATH:"), *call.lib.split(";")]
     inputs = [call.path(name) for name in call.files(".obj", ".o")]
-    if "/DLL" not in call.arguments:  # nvcc's program, which no test can run
-        return run("-shared", *inputs, "-o", call.path(call.values("OUT:")[0]))
     # Python's headers name its library to MSVC with a pragma.
     for name in (*call.files(".lib"), "python3.lib"):
         paths = (call.path(directory) / name for directory in filter(None, directories))
