@@ -17,9 +17,14 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from .._cache.store import digest_of
 from .header_owners import HeaderDirectories
 from .line_markers import without_markers
+
+if TYPE_CHECKING:
+    from .tree_shake import Memo
 
 _PLACEHOLDER_START = "cuda_build_ext_"
 MODULE_PLACEHOLDER = f"{_PLACEHOLDER_START}module_0_"
@@ -74,7 +79,9 @@ class Binding:
     # The compiler refuses this if a name is a keyword, or if two parameters have the same one.
     names_check: str
 
-    def with_placeholders(self, unit: str, directories: HeaderDirectories) -> str | None:
+    def with_placeholders(
+        self, unit: str, directories: HeaderDirectories, memo: Memo
+    ) -> str | None:
         """Return the preprocessed binding with placeholders for its names.
 
         Return None if a header gives one of the names another meaning: as a macro, say.
@@ -85,7 +92,9 @@ class Binding:
         headers_end = unit.index("\n", source_region.start + 1)
         headers = unit[:headers_end]
         functions = {name for placeholder, name in self.names.items() if "function" in placeholder}
-        if _PLACEHOLDER_START in headers or _may_be_global(functions, syntax.mask(headers)):
+        key = ["global names", digest_of(headers.encode("latin-1"))]
+        taken = memo(key, lambda: _global_names(syntax.mask(headers)))
+        if _PLACEHOLDER_START in headers or taken is None or not taken.isdisjoint(functions):
             return None
         # Both parts must have come through the preprocessor as they were written. What lies between
         # them is the expansion of PYBIND11_MODULE.
@@ -188,21 +197,22 @@ def _any_spacing(text: str) -> str:
     return r"\s*".join(map(re.escape, text.split()))
 
 
-def _may_be_global(names: set[str], code: str) -> bool:
-    """Return whether lookup at global scope could find one of these names in this masked code.
+def _global_names(code: str) -> set[str] | None:
+    """Return the words that lookup at global scope might find in this masked code, or None for any.
 
-    The binding would then name an overload set, as with libm's `round`, or clash with a type.
+    With such a name the binding would name an overload set, as with libm's `round`, or clash with
+    a type.
     """
-    tokens = re.compile(rf"[{{}}]|\b(?:using\s+namespace|{'|'.join(sorted(names))})\b")
+    at_global_scope = []
     depth = 0  # braces that open no scope aren't counted
-    statement_start = 0
-    for token in tokens.finditer(code):
-        if token[0] == "}":
+    start = 0
+    for brace in re.finditer(r"[{}]", code):
+        if depth == 0:
+            at_global_scope.append(code[start : brace.start()])
+        if brace[0] == "}":
             depth = max(depth - 1, 0)
-        elif token[0] == "{":
-            if depth or not _OPENS_NO_SCOPE.search(code, statement_start, token.start()):
-                depth += 1
-        elif depth == 0:
-            return True
-        statement_start = token.end()
-    return False
+        elif depth or not _OPENS_NO_SCOPE.search(code, start, brace.start()):
+            depth += 1
+        start = brace.end()
+    text = ";".join([*at_global_scope, code[start:]])
+    return None if re.search(r"\busing\s+namespace\b", text) else set(re.findall(r"\w+", text))

@@ -27,7 +27,7 @@ from .context import HOST_PASS, FastContext, read_unit, write_unit
 from .dry_run import Argv
 from .header_owners import HeaderDirectories
 from .preprocess import includes_torch, preprocess_and_shake, run_preprocessor, shake_file
-from .step_cache import run_cached
+from .step_cache import cached_index, run_cached
 
 # Below 768 MiB GCC collects no garbage. That saves a sixth of its time, and changes no output.
 LARGE_HEAP_FLAGS = ("--param", "ggc-min-heapsize=786432")
@@ -110,20 +110,26 @@ def _compile_with_placeholders(
     renamed = ("-UTORCH_EXTENSION_NAME", f"-DTORCH_EXTENSION_NAME={MODULE_PLACEHOLDER}")
     preprocess = (*context.compiler, *renamed, "-E", context.argv[-1], "-o", unit)
     run_preprocessor(context, runner, preprocess, HOST_PASS)
-    generic = binding.with_placeholders(read_unit(unit), context.headers)
+    memo = partial(cached_index, context, runner)
+    generic = binding.with_placeholders(read_unit(unit), context.headers, memo)
     if not generic or runner.result.output:
         return False
-    write_unit(unit, generic)
-    shake_file(context, runner, unit, HOST_PASS, strip_bodies=context.may_strip_bodies)
+    removals = safety_checks.removals_file(context, HOST_PASS)
 
-    def compile_and_check(argv: Sequence[str]) -> None:
+    def shake_and_compile(argv: Sequence[str]) -> None:
+        write_unit(unit, generic)
+        shake_file(context, runner, unit, HOST_PASS, strip_bodies=context.may_strip_bodies)
+        if not os.path.exists(removals):  # it was kept whole, and the usual way will say why
+            raise StepFailedError
         runner.run(argv)
         safety_checks.require_bodies_in_assembly(context, runner, assembly)
 
     # The module's name must not be in the command either, as that is part of the cache's key.
     flags = [flag for flag in context.compiler if not flag.startswith("-DTORCH_EXTENSION_NAME=")]
     argv = (*flags, *LARGE_HEAP_FLAGS, "-S", unit, "-o", assembly)
-    run_cached(context, runner, argv, Path(unit).read_bytes(), [assembly], compile_and_check)
+    run_cached(
+        context, runner, argv, generic.encode("latin-1"), [assembly, removals], shake_and_compile
+    )
     return not runner.result.output
 
 

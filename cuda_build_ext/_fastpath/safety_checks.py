@@ -35,13 +35,18 @@ _LEFT_OUT = "a definition that this file needs was left out"
 _RECORD_SUFFIX = ".names"
 
 
+def removals_file(context: FastContext, pass_name: str) -> str:
+    """Return the path of a pass's record."""
+    return context.path(pass_name + _RECORD_SUFFIX)
+
+
 def record_removals(context: FastContext, pass_name: str, shaken: TreeShakeResult) -> None:
     """Write what a pass has removed into the source's directory, for its other steps."""
     record = {"names": list(shaken.removed_names)}
     if pass_name == HOST_PASS:
         record["definitions"] = list(shaken.removed_definitions)
         record["declared_only"] = list(shaken.declared_only)
-    with replacing(Path(context.path(pass_name + _RECORD_SUFFIX))) as staged:
+    with replacing(Path(removals_file(context, pass_name))) as staged:
         staged.write_text(json.dumps(record))
 
 
