@@ -7,11 +7,12 @@ from typing import Any
 
 from ._build.context import BuildContext
 from ._build.coverage import LeftOutError, check_build
-from ._build.engine import execute
+from ._build.engine import execute, variables_for_workers
 from ._build.planning import plan_extension
 from ._build.pool import Building, Slot, run_alone
 from ._build.strategy import PLAIN, CompileStrategy
 from ._build.summary import BuildSummary
+from ._environment import Environment
 from ._errors import BuildError
 from ._plan.commands import BuildPlan, write_compile_commands
 from ._request import BuildRequest
@@ -59,6 +60,15 @@ def plan(request: BuildRequest, context: BuildContext) -> tuple[BuildPlan, dict[
         is_installed=any(spec.site_packages for spec in request.specs),
     )
     return planned, skipped
+
+
+def prepare_for_torchs_headers(
+    slot: Slot[Any], environment: Environment, settings: Settings
+) -> None:
+    """Let the workers import what tree shaking needs, while the caller still plans its build."""
+    if settings.fast:
+        modules = [f"{__package__}._fastpath.{name}" for name in ("steps", "tree_shake")]
+        slot.pool.workers.prepare(modules, variables_for_workers(environment))
 
 
 def carry_out(planned: BuildPlan, context: BuildContext, slot: Slot[Any]) -> Building[BuildSummary]:

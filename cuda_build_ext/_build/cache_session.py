@@ -125,6 +125,8 @@ class CacheSession:
         """
         if not (source.key and self._lookup):
             return
+        if self._prefixes and self._prefixes.is_restored(source):  # it will hardly need a scan
+            return
         scan = self._scans.get(source.directory)
         if scan is None:
             files = Files(self._plan.root, self._lookup.digests)
@@ -141,10 +143,18 @@ class CacheSession:
             self._prefixes.release(source)
 
     def _find_inputs(self, source: SourceState, files: Files) -> list[Manifest]:
+        known = self._known_manifests(source)
+        if known:
+            return known
         early_scan = self._scans.get(source.directory)
         if early_scan and not any(map(files.stale_reason, early_scan.result())):
             return early_scan.result()
         return self._scan(source, files)
+
+    def _known_manifests(self, source: SourceState) -> list[Manifest] | None:
+        if self._prefixes is None or not self._prefixes.is_restored(source):
+            return None
+        return self._prefixes.known_manifests(source, self._inputs(source), self._changes)
 
     def _inputs(self, source: SourceState) -> list[str]:
         return self._listed_inputs(source.latest_steps.depfiles, parse_depfile)
@@ -154,9 +164,6 @@ class CacheSession:
         command, toolkit, inputs = source.command, source.extension.toolkit, self._inputs(source)
         if not inputs:
             raise UncacheableError("no full list of its inputs was made")
-        known = self._prefixes and self._prefixes.known_manifests(source, inputs, self._changes)
-        if known:
-            return known
         search_path, framework = self._search_paths.of(command), self._plan.framework
         has_fixed_date = self._environment.get("SOURCE_DATE_EPOCH") is not None
         scan = IncludeScan(

@@ -67,11 +67,15 @@ def execute(
     return build.summary
 
 
-def _worker_variables(plan: BuildPlan, environment: Environment, scratch: str) -> dict[str, str]:
-    """Return the environment variables of the workers and their compilers."""
+def variables_for_workers(environment: Environment) -> dict[str, str]:
+    """Return the environment variables that every build gives its workers and compilers."""
     # Compilers fault in gigabytes page by page, so ask for huge pages where there are any.
-    variables = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-    variables.update(environment.for_compilers())
+    return {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **environment.for_compilers()}
+
+
+def _worker_variables(plan: BuildPlan, environment: Environment, scratch: str) -> dict[str, str]:
+    """Return those variables, with the ones for this build."""
+    variables = variables_for_workers(environment)
     if plan.force:  # a launcher has a cache of its own, which must not answer either
         variables.update(SCCACHE_RECACHE="1", CCACHE_RECACHE="1")
     variables["TMPDIR"] = scratch
@@ -320,7 +324,9 @@ class _Build:
         self._held = [source for source in self._held if source not in released]
         self._compile(released)
         if self._plan.is_installed:
-            long_builds.warn_if_long(self._unfinished_sources(), self._scheduler.jobs, self._context)
+            long_builds.warn_if_long(
+                self._unfinished_sources(), self._scheduler.jobs, self._context
+            )
         for source in self._unfinished_sources():
             has_listed_inputs = source.latest_steps.has_listed_inputs
             if has_listed_inputs and has_listed_inputs():
@@ -495,5 +501,5 @@ class _Build:
             self._repairs.report(state)
             self.summary.built[name] = symbols.with_checked_record(state.extension)
             self.summary.manifests[name] = self._cache.manifests(state)
-            self.summary.outputs[name] = [part.output for part in (*state.sources, state)]
+            self.summary.outputs[name] = [*(each.output for each in state.sources), state.output]
             self.summary.undefined[name] = symbols.undefined.get(name, [])

@@ -48,8 +48,8 @@ class BuildPool:
     """The scheduler, the workers and the view of the cache that its builds share."""
 
     def __init__(self, budget: Budget, reporter: Reporter, *, is_batch: bool = False) -> None:
-        self._workers = Workers()
-        self.scheduler = Scheduler(self._workers, budget, reporter)
+        self.workers = Workers()
+        self.scheduler = Scheduler(self.workers, budget, reporter)
         self.cache = SharedCache(is_batch=is_batch)
         self._ranks = itertools.count()
         self._builds: dict[Task, tuple[Slot[Any], Building[Any]]] = {}
@@ -85,7 +85,7 @@ class BuildPool:
         """Stop every build, and leave no process running."""
         with contextlib.ExitStack() as cleanup:  # each part runs, even after a further interrupt
             cleanup.callback(self.cache.prune_now)
-            cleanup.callback(self._workers.close)
+            cleanup.callback(self.workers.close)
             for task in list(self._builds):
                 cleanup.callback(self._end, task)
 

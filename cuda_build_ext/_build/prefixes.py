@@ -67,6 +67,10 @@ class PrefixSession:
         store.put("prefixes", key.digest, {})  # tells the next build that it is the second
         return False
 
+    def is_restored(self, source: SourceState) -> bool:
+        """Return whether a source got its prefix from the cache, and names no further header."""
+        return source.directory in self._restored
+
     def known_manifests(
         self, source: SourceState, inputs: list[str], changes: Changes
     ) -> list[Manifest] | None:
@@ -74,8 +78,8 @@ class PrefixSession:
 
         That saves a scan of thousands of headers.
         """
-        restored, path = self._restored.get(source.directory), source.command.source
-        if restored is None or restored.inputs != digest_of(inputs):
+        restored, path = self._restored[source.directory], source.command.source
+        if restored.inputs != digest_of(inputs):
             return None
         assert source.key is not None
         *installed, headers = restored.manifests

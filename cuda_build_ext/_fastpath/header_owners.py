@@ -100,6 +100,8 @@ def cuda_include_directories(toolkit: Toolkit | None, framework: Framework | Non
 
 def _as_prefix(path: str) -> str:
     """Return the absolute path with a final slash, so that `/a/b` is no prefix of `/a/bc`."""
+    if path.startswith("/") and "/." not in path and "//" not in f"{path}/":
+        return f"{path}/"  # as most of a unit's thousands of paths do, it needs no normalising
     return os.path.join(os.path.abspath(path), "")
 
 

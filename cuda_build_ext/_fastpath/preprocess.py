@@ -7,14 +7,12 @@ those of a plain compile.
 from __future__ import annotations
 
 import functools
-import itertools
 
 from .._build.scheduler.step import CommandRunner
 from . import prefix, safety_checks
 from .context import HOST_PASS, FastContext, read_unit, write_unit
 from .dry_run import Argv, value_after
 from .header_owners import HeaderDirectories
-from .line_markers import MARKER_WITH_PATH
 from .step_cache import cached_index
 
 _LARGE_UNIT = 6_000_000  # characters
@@ -107,12 +105,10 @@ def _is_worth_shaking(unit: str, headers: HeaderDirectories) -> bool:
     """
     if len(unit) < _LARGE_UNIT:
         return True
-    is_torch_header = functools.cache(headers.is_torch_header)
-    markers = list(MARKER_WITH_PATH.finditer(unit))
-    torch_size = 0
-    for marker, following in itertools.pairwise(markers):
-        if is_torch_header(marker["path"]):
-            torch_size += following.start() - marker.end()
+    from .tree_shake.regions import Owner, split  # not at the top: it is slow to import
+
+    regions = split(unit, headers)
+    torch_size = sum(each.end - each.start for each in regions if each.owner is Owner.TORCH)
     return torch_size >= _LEAST_SHARE * len(unit)
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .. import _pipeline as pipeline
 from .._binary import elf
 from .._binary.cxx_names import TORCH_NAMESPACES, mangled_prefix
 from .._build.device_reports import kernel_resources
@@ -96,6 +97,10 @@ class JitBuild:
         """Run the pipeline in the staging directory, and put its library into the JIT cache."""
         jit_cache, request = self.jit_cache, self.jit_cache.request
         require_sources(request)
+        if any(source.headers for source in request.inline.values()):
+            pipeline.prepare_for_torchs_headers(
+                self.slot, jit_cache.environment, jit_cache.settings
+            )
         try:
             job = plan_job(jit_cache, staging, self.reporter, self.probes)
         except SettingError:

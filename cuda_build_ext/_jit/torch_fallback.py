@@ -31,8 +31,6 @@ def delegate_to_torch(function: str, arguments: Mapping[str, Any]) -> Any:
     reporter = reporter_for(verbose=settings.verbose, quiet=True)
     require_leave_to_compile(settings)
     check_settings(settings, "torch's loader", FOR_PLATFORM, reporter)
-    if settings.compile == "never":
-        reporter.warn("torch's loader ignores the setting compile")
     has_cuda = arguments.get("cuda_sources") or uses_cuda(arguments.get("sources", ()))
     if has_cuda:
         name, given = arguments["name"], arguments["extra_cuda_cflags"]

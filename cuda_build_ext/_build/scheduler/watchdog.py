@@ -2,8 +2,9 @@
 
 A process can't clean up after SIGKILL, so this one does it for the build. It runs as a script,
 `watchdog.py BUILD_PID`, with a socket as its standard input. A message on that socket names the
-module of a step's action, and carries the socket on which the step's worker is to talk. Or it names
-a temporary directory, which is removed if the build goes away without sending `FINISHED`.
+module of a step's action, and carries the socket on which the step's worker is to talk. With no
+socket, the module is only imported. Or the message names a temporary directory, which is removed if
+the build goes away without sending `FINISHED`.
 """
 
 from __future__ import annotations
@@ -45,8 +46,9 @@ def main(build_pid: str) -> None:
                 message, descriptors, _, _ = socket.recv_fds(control, _MAX_MESSAGE, 1)
                 if os.path.isabs(message):
                     directories = [*filter(os.path.isdir, directories), message]
-                for descriptor in descriptors:
+                elif message not in (b"", FINISHED):
                     importlib.import_module(message.decode())  # once, and not in every worker
+                for descriptor in descriptors:
                     workers.add(_fork_worker(descriptor, control))
     finally:
         for pid in workers:

@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 
 import psutil
@@ -88,6 +88,14 @@ class Workers:
     def __init__(self) -> None:
         self._watchdog: _Watchdog | None = None
 
+    def prepare(self, modules: Iterable[str], variables: Mapping[str, str]) -> None:
+        """Have the watchdog start now, and import these modules for every worker to come."""
+        with contextlib.suppress(OSError):  # the first step will say what is wrong
+            if self._watchdog is None:
+                self._watchdog = _Watchdog(variables)
+            for module in modules:
+                self._watchdog.send(module)
+
     def start(self, step: Step, threads: int) -> Worker:
         """Start a worker that runs this step with this many threads."""
         function = step.action.func if isinstance(step.action, partial) else step.action
@@ -130,12 +138,16 @@ class _Watchdog:
                 start_new_session=True,  # it must outlive a signal to our process group
             )
 
+    def send(self, text: str) -> None:
+        """Name a module for it to import, or a directory for it to clean up."""
+        self._control.send(os.fsencode(text), socket.MSG_NOSIGNAL)
+
     def fork(self, module: str) -> socket.socket:
         """Have it fork a worker that has imported this module. Return the socket to that worker."""
         known, self._directories = self._directories, _files.live_directories()
         for directory in self._directories:
             if directory not in known:
-                self._control.send(os.fsencode(directory), socket.MSG_NOSIGNAL)
+                self.send(directory)
         channel, workers_end = socket.socketpair()
         with workers_end:
             try:

@@ -44,6 +44,7 @@ class Region:
     end: int
 
 
+@functools.lru_cache(maxsize=1)  # a step asks several times, and never changes the answer
 def split(unit: str, directories: HeaderDirectories) -> list[Region]:
     """Return the unit's regions. Each but the first starts at a line marker."""
     regions = []
@@ -83,6 +84,8 @@ def _owner_of(escaped_path: str, includer: Owner, directories: HeaderDirectories
 
 def _unescape(escaped_path: str) -> str:
     """Return the path that a line marker spells with backslashes and octal escapes."""
+    if escaped_path.isascii() and "\\" not in escaped_path:
+        return escaped_path
 
     def character(escape: re.Match[str]) -> str:
         return chr(int(escape[1], 8)) if escape[1].isdigit() else escape[1]
