@@ -20,6 +20,7 @@ from .._backend import nvcc
 from .._backend.install_request import Request
 from .._backend.installer import Installer
 from .._backend.uv_request import split_uv_command
+from .._binary.build_record import has_deferred_kernels
 from .._build.context import BuildContext
 from .._environment import Environment
 from .._errors import BuildError
@@ -30,6 +31,8 @@ from .._settings import variable_of
 from .._toolchain import probes, resources
 from .._toolchain.architectures import format_list
 from .._toolchain.locations import find_executables
+from .._toolchain.toolkit_choice import compiler_wheels
+from .._version import Version
 from . import build_log, install_archs, torch_server
 from .backend_hooks import built_packages
 from .command import hooked_environment
@@ -79,6 +82,7 @@ def install_and_check(
             pool.submit(lambda: context.gpus)
             pool.submit(lambda: context.users_toolkit or context.installed_toolkits)
             installer = choose_installer(arguments, context)
+        missing_cuda = nvcc.missing_version(context)
         context = _with_nvcc(context, installer, build_site)
         wanted = install_archs.choose(arch, _config_settings(installer), context)
         runner = Runner(installer, _environment(context, installer, wanted, scratch), scratch)
@@ -87,6 +91,8 @@ def install_and_check(
             outcome = runner.install(arguments)
             server.close()  # what it has imported may just have been upgraded
             status, reports = _check_and_rebuild(runner, before, outcome, wanted, context)
+            if missing_cuda and status == 0:
+                status = _install_compiler(runner, reports, missing_cuda, context)
         build_log.keep(logs, status != 0, context)
     return status, reports
 
@@ -120,6 +126,22 @@ def _check_and_rebuild(
         reports = check()
     has_errors = any(report.errors for report in reports)
     return (1 if has_errors else 0), reports
+
+
+def _install_compiler(
+    runner: Runner, reports: Sequence[PackageReport], version: Version, context: BuildContext
+) -> int:
+    """Install NVIDIA's compiler wheels if a package has deferred kernels. Return the status.
+
+    The build has used a copy in the cache, which may be cleared at any time.
+    """
+    libraries = [library for report in reports for library in report.libraries.values()]
+    if not any(has_deferred_kernels(library.file) for library in libraries):
+        return 0
+    context.reporter.notice(f"installing {compiler_wheels(version)}, which lazy kernels need")
+    installer = runner.installer
+    options = [*installer.source_arguments(), *installer.arguments(*_OPTIONS_FOR_A_REBUILD)]
+    return runner.install([*options, compiler_wheels(version)]).status
 
 
 def _config_settings(installer: Installer) -> dict[str, str]:

@@ -1,18 +1,28 @@
 """Which sources a lazy build defers, and that their kernels are those of plain nvcc."""
 
 import json
+import os
 import sys
 import zipfile
 from email import message_from_bytes
+from pathlib import Path
 
 import pytest
 from installers import install_toolkit
 from lazy_programs import Program, machine_code
+from mini_torch import Mini
 from projects import PACKAGES, cuobjdump, kernel, run
 
 from cuda_build_ext._binary.build_record import has_deferred_kernels
 from cuda_build_ext._binary.elf import read_elf
+from cuda_build_ext._build.context import current_context
+from cuda_build_ext._build.scheduler.step import CommandRunner
 from cuda_build_ext._lazy.bundle import read_bundle
+from cuda_build_ext._lazy.compiler import compile_kernels
+from cuda_build_ext._lazy.toolkit import find_tools
+from cuda_build_ext._lazy.warm import all_kernels
+from cuda_build_ext._toolchain.architectures import Arch
+from cuda_build_ext._version import Version
 
 pytestmark = pytest.mark.integration
 LAZY = {"CUDA_BUILD_EXT_LAZY": 1}
@@ -41,9 +51,14 @@ def test_the_library_has_only_traps_and_the_cache_keeps_it_apart_from_a_full_one
             "calls cudaGraphKernelNodeGetParams",
         ),
         pytest.param("__managed__ int shared;", [], "__managed__", marks=pytest.mark.slow),
-        pytest.param("", ["-rdc=true"], "linked with that of other", marks=pytest.mark.slow),
         pytest.param(
-            "__device__ int n; template <class T> __global__ void g(T) requires true { n++; }"
+            "void f() { kernel<<<1, 1>>>(0); }",
+            ["-rdc=true"],
+            "linked with that of other",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "__device__ int n; template <class T> __global__ void g(T t) requires true { n++; }"
             "template __global__ void g(int);",
             ["-std=c++20"],
             "it uses the device variable n",
@@ -77,37 +92,46 @@ def stored_kernels(library, directory):
     [("", []), ("", ["-lineinfo", "--use_fast_math", "--default-stream=per-thread"]), ("12.8", [])],
 )
 def test_each_form_of_kernel_gets_the_machine_code_of_plain_nvcc(
-    project, release, flags, tmp_path, tmp_path_factory
+    project, release, flags, tmp_path, tmp_path_factory, monkeypatch
 ):
-    project.write("a.cu", (PACKAGES / "deferred/forms.cu").read_text())
-    arguments = {"nvcc": ["--extended-lambda", *flags]}
-    project.setup(f"Extension('ext', ['a.cu'], extra_compile_args={arguments})")
-    toolkit = {"CUDA_HOME": install_toolkit(release, tmp_path_factory)} if release else {}
-    # The fast path gives file-local names that don't depend on the way of compiling.
-    project.build(**toolkit)
-    complete = machine_code(project.library(), 80)
+    facts = {}
+    if release:
+        monkeypatch.setenv("CUDA_HOME", str(install_toolkit(release, tmp_path_factory)))
+        facts["cuda"] = Version.parse(release)
+    mini, library = Mini(project, "", **facts), project.root / "ext.so"
+    source, flags = (PACKAGES / "deferred/forms.cu").read_text(), ["--extended-lambda", *flags]
+    # This build has the file-local names of a lazy one. Other tests compare it with plain nvcc's.
+    mini.build(source, nvcc_flags=flags)
+    complete = machine_code(library, 80)
 
-    assert "deferred" in project.build(**LAZY, **toolkit).of("a.cu").events
-    Program(project.library(), None, tmp_path).command("warm", project.library(), "--all")
-    stored = stored_kernels(project.library(), tmp_path)
+    assert "deferred" in mini.build(source, nvcc_flags=flags, lazy=True).of("a.cu").events
+    Program(library, None, tmp_path).command("warm", library, "--all")
+    stored = stored_kernels(library, tmp_path)
     assert len(stored) >= 12
     assert [name for name in complete if name not in stored and "EmptyKernel" not in name] == []
     assert [name for name in stored if stored[name] != complete[name]] == []
 
 
 @pytest.mark.slow
-def test_a_kernel_that_uses_torch_is_compiled_from_tree_shaken_text(project, tmp_path):
-    project.cuda(
-        "#include <ATen/core/Tensor.h>\n"
-        "template <class T> __global__ void twice(T* x) { *x = *x + *x; }\n"
-        "void launch(at::Tensor x) { twice<<<1, 1>>>(x.data_ptr<at::Half>()); }\n"
-    )
-    assert "deferred" in project.build(**LAZY).of("a.cu").events
-    bundle = read_bundle(str(project.library()))
-    shaken, whole = map(bundle.text, bundle.source(bundle.digests[0]).passes["compute_80"].texts)
-    assert len(shaken.split()) < len(whole.split()) * 0.9
-    Program(project.library(), None, tmp_path).command("warm", project.library(), "--all")
-    assert list(stored_kernels(project.library(), tmp_path)) == ["_Z5twiceIN3c104HalfEEvPT_"]
+def test_the_whole_text_is_compiled_if_the_tree_shaken_one_fails(project, tmp_path, monkeypatch):
+    header = "namespace c10 { __device__ inline int needed() { return 7; } }"
+    source = "template <int> __global__ void k(int* x) { *x = c10::needed(); } auto used = k<1>;"
+    Mini(project, header).build(source, lazy=True)
+    bundle = read_bundle(str(project.root / "ext.so"))
+    (wanted,) = all_kernels(bundle, [Arch(8, 0)])
+    shaken, whole = bundle.source(wanted.digest).passes["compute_80"].texts
+    assert "struct Unused" in bundle.text(whole)
+    assert "struct Unused" not in bundle.text(shaken)
+
+    texts = {tuple(whole): bundle.text(whole)}
+    texts[tuple(shaken)] = bundle.text(shaken).replace("int needed", "int lost")
+    monkeypatch.setattr(bundle, "text", lambda chunks: texts[tuple(chunks)])
+    context = current_context()
+    tools = find_tools(bundle.source(wanted.digest), [], context.settings, context.environment)
+    runner = CommandRunner(str(tmp_path), os.environ, threads=1)
+    [(_, fatbin)] = compile_kernels(bundle, [wanted], tools, tmp_path, runner)
+    assert fatbin
+    assert [Path(argv[0]).name for argv in runner.result.commands].count("cicc") == 2
 
 
 @pytest.mark.slow
@@ -129,7 +153,9 @@ def test_a_lazy_wheel_says_what_it_needs_and_is_not_taken_for_another(project):
 
     tool = [sys.executable, "-m", "cuda_build_ext"]
     assert "needs CUDA 13.0" in run([*tool, "inspect", wheel])
-    assert "needs a compiler at run time" in run([*tool, "merge", wheel, wheel], ok=False)
+    assert "needs a compiler at run time" in run(
+        [*tool, "merge", wheel, wheel, "-o", project.root], ok=False
+    )
     assert "lazy and manylinux are both set" in build("lazy=true", "manylinux=true", ok=False)
     published = (project.root / "dist").rename(project.root.parent / "published")
     assert "needs a compiler at run time" in build(f"prebuilt={published}")

@@ -11,7 +11,7 @@ import pytest
 import uv
 from index import Index, compiler_wheels, write_wheel
 from installers import SITE, hide_system_toolkits, kept_directory
-from projects import REPOSITORY, Project, architectures_in, call, run
+from projects import HAS_FAST_PATH, REPOSITORY, Project, architectures_in, call, run
 
 pytestmark = pytest.mark.integration
 
@@ -182,6 +182,12 @@ def test_nvcc_is_fetched_where_there_is_none(user, tmp_path, tmp_path_factory):
     assert "fetching cuda-toolkit" in output and "fetched-v1" in output
     assert user.built() == (80, {"sm_80"})
     assert user.packages() - before == {"wants_gpu-1.0.dist-info"}
+
+    if HAS_FAST_PATH:  # a lazy package must keep its compiler when the cache is cleared
+        lazy = ["--lazy", "--arch", "8.0", "--no-deps", "--target", "target", "./project"]
+        user.tool("install", *lazy, **hidden)
+        shutil.rmtree(user.project.cache)
+        assert "had to be compiled" in user.tool("warm", "target", "--all", **hidden)
 
 
 @slow
