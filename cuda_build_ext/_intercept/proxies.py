@@ -6,6 +6,7 @@ import contextlib
 import importlib.util
 import os
 import shlex
+import shutil
 import sys
 import sysconfig
 import tempfile
@@ -16,7 +17,13 @@ from .._build.context import BuildContext
 from .._cache import permissions
 from .._cache.store import digest_of
 from .._errors import BuildError
-from .._proxies import BYPASS_VARIABLE, behind_proxy, link_to_compiler, view_containing
+from .._proxies import (
+    BYPASS_VARIABLE,
+    VIEWS_DIRECTORY,
+    behind_proxy,
+    link_to_compiler,
+    view_containing,
+)
 from .._settings import FLAG_SETTINGS, temporary_cache, variable_of
 from .._toolchain import nvidia_libraries
 from .._toolchain.compilers import split_command
@@ -32,6 +39,12 @@ _HOST_COMPILERS = ("c++", "g++", "cc", "gcc")
 _ANY_COMPILER = "cuda-build-ext-compile"  # a script that takes the compiler as its first argument
 _SCRIPT = Path(__file__).with_name("script.py")
 _PATH_SETTINGS = ("cache_dir", "report")
+# Meson and many projects use any sccache that they find. It would run nvcc's steps itself.
+_PAST_SCCACHE = f"""\
+#!/bin/sh
+case $(command -v -- "$1") in */{VIEWS_DIRECTORY}/*) exec "$@";; esac
+exec {{}} "$@"
+"""
 
 
 def can_intercept(context: BuildContext) -> bool:
@@ -62,6 +75,9 @@ def make_view(
             direct = f'"${{0%/*}}/../{REAL_BIN}/{name}"'
         contents.scripts[f"bin/{name}"] = _script(start, '"$0"', direct)
     contents.scripts[f"bin/{_ANY_COMPILER}"] = _script(start, "", "")
+    sccache = shutil.which("sccache", path=os.pathsep.join(_path_without_views(context)))
+    if sccache:
+        contents.scripts["bin/sccache"] = _PAST_SCCACHE.format(shlex.quote(sccache))
 
     def make_stub() -> str:
         assert toolkit
@@ -155,9 +171,8 @@ def _lasting_directories(context: BuildContext) -> Iterator[str]:
 def proxy_variables(view: str, context: BuildContext) -> dict[str, str]:
     """Return the variables under which make, CMake, Meson and a setup.py find a view's proxies."""
     environment = context.environment
-    others = [each for each in search_path(environment) if not view_containing(each)]
     variables = {
-        "PATH": os.pathsep.join([f"{view}/bin", *others]),
+        "PATH": os.pathsep.join([f"{view}/bin", *_path_without_views(context)]),
         # A ccache in front of a proxy would answer with an object for other architectures.
         "CCACHE_DISABLE": "1",
     }
@@ -172,6 +187,10 @@ def proxy_variables(view: str, context: BuildContext) -> dict[str, str]:
         if environment.get(variable_of(setting)):
             variables[variable_of(setting)] = getattr(context.settings, setting)
     return variables
+
+
+def _path_without_views(context: BuildContext) -> list[str]:
+    return [each for each in search_path(context.environment) if not view_containing(each)]
 
 
 def any_compiler_script(view: str) -> str:

@@ -4,7 +4,7 @@ CMake, Makefiles and many a setup.py expect `include`, `lib64`, `libcudart.so` a
 stub, which NVIDIA's wheels lack. A view has them, and its `bin` has the compilers' proxies:
 
     bin/        the proxies, and links to the toolkit's other tools
-    include, lib64, lib, nvvm
+    include, lib64, lib, nvvm, targets
     real-bin/   only over wheels: nvcc itself, which from here takes the view for its toolkit
     view.json   the real directories behind the view, `include` and `lib64`
 
@@ -16,6 +16,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import platform
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
@@ -80,6 +81,9 @@ class ViewContents:
             self._link_existing("lib64", directory, os.listdir(directory))
         for name, file in versioned_libraries(self.library_dirs).items():
             self.links[f"lib64/lib{name}.so"] = file
+        machine = "sbsa" if platform.machine() == "aarch64" else platform.machine()
+        self.links[f"targets/{machine}-linux/include"] = "../../include"  # Meson looks only here
+        self.links[f"targets/{machine}-linux/lib"] = "../../lib64"
         self.needs_stub = "lib64/stubs" not in self.links
         # nvcc looks for its toolkit around the path by which it was started.
         if toolkit.nvcc == f"{toolkit.root}/bin/nvcc":

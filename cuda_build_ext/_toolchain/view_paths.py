@@ -19,7 +19,7 @@ REAL_BIN = "real-bin"
 _SEARCH_FLAG = re.compile(r"(-I|-isystem=?|)(/.*)", re.DOTALL)
 # As in `-Wl,-rpath,DIR`, `-Wl,-rpath -Wl,DIR` and `-Xlinker -rpath -Xlinker DIR`.
 _RUN_PATH = re.compile(r"-(?:rpath|R)(?:[=, ]|-Xlinker|-Wl)*([^\s,]+)")
-_LIBRARY_DIR = re.compile(rf"([^:]*/{VIEWS_DIRECTORY}/[\w-]+)/lib(?:64)?/?(?![^:])")
+_LIBRARY_DIR = re.compile(rf"([^:]*/{VIEWS_DIRECTORY}/[\w-]+)(?:/[^:]*)?/lib(?:64)?/?(?![^:])")
 
 
 def real_directories(view: str, name: str) -> list[str]:
@@ -43,11 +43,12 @@ def real_include_dirs(directory: str) -> list[str]:
     view = view_containing(directory)
     if view is None:
         return [directory]
-    top, _, rest = os.path.relpath(directory, view).partition("/")
+    inside = re.sub(r"^targets/[^/]+/", "", os.path.relpath(directory, view))
+    top, _, rest = inside.partition("/")
     if top != "include":
         return [os.path.realpath(directory)]
-    inside = (os.path.join(real, rest).rstrip("/") for real in real_directories(view, "include"))
-    return list(filter(os.path.isdir, inside)) or [directory]
+    paths = (os.path.join(real, rest).rstrip("/") for real in real_directories(view, "include"))
+    return list(filter(os.path.isdir, paths)) or [directory]
 
 
 def with_real_include_dirs(flags: Sequence[str]) -> tuple[str, ...]:

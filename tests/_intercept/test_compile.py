@@ -306,7 +306,7 @@ def test_lazy_is_off_where_the_link_is_not_ours(project):
 @pytest.mark.skipif(not HAS_FAST_PATH, reason="lazy uses the fast path's steps")
 def test_a_patched_builder_is_linked_for_lazy(project):
     project.copy_in("patched_builder").write("a.cu", kernel())
-    project.write("older.cu", "__global__ void older() {}")
+    project.write("older.cu", "__global__ void older(int* out) { *out = 2; }")
     assert project.build(CUDA_BUILD_EXT_LAZY=1).events.count("deferred") == 2
     assert LAZY_SECTION in run(["readelf", "-SW", project.library()])
     assert project.value() == 1

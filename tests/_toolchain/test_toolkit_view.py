@@ -67,7 +67,13 @@ def test_a_view_is_made_once_and_another_gets_another_name(view, contents, tmp_p
 
 def test_include_directories_become_the_real_ones(view, tmp_path):
     own, beside = f"{tmp_path}/compiler/include", f"{tmp_path}/beside/include"
-    flags = [f"-I{view}/include", "-isystem", f"{view}/include/", f"-DX={view}/include", "-I/x"]
+    flags = [
+        f"-I{view}/include",
+        "-isystem",
+        f"{view}/targets/x86_64-linux/include/",
+        f"-DX={view}/include",
+        "-I/x",
+    ]
     assert view_paths.with_real_include_dirs(flags) == (
         *(f"-I{own}", "-isystem", beside),
         *("-isystem", own, "-isystem", beside),
