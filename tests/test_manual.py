@@ -281,7 +281,18 @@ def test_building_without_loading(project, shell):
 @pytest.mark.integration
 @pytest.mark.slow  # it downloads Ray
 def test_a_cpu_pool_that_feeds_a_gpu_worker(shell, tmp_path):
-    run([sys.executable, "-m", "pip", "install", "--target", tmp_path / "ray", "ray==2.61.0"])
+    run(
+        [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "--no-compile",
+            "-t",
+            tmp_path / "ray",
+            "ray==2.61.0",
+        ]
+    )
     # Without a cluster's configuration, Ray asks each cloud's metadata service where it runs, even
     # with its statistics off. Before raising the version, see that this still prevents that.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
@@ -297,6 +308,7 @@ def evaluate(module):
         PROGRAMS + start + code,
         PYTHONPATH=tmp_path / "ray",
         HOME=tmp_path,
+        CUDA_VISIBLE_DEVICES=None,
         RAY_USAGE_STATS_ENABLED=0,
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0,  # on Linux too, this keeps Ray on the loopback address
     )

@@ -217,7 +217,7 @@ def build_many(
     """Compile any number of programs on all cores, and yield each outcome as it finishes.
 
     Builds go on while the caller works on a result. Closing the iterator stops them. Without a
-    `memory_limit`, a program may take 80% of the memory that was free at the start.
+    `memory_limit`, a program may take 80% of the memory that was free at the start, or 3 GiB.
 
     Args:
         programs: Each is a dict of arguments: for `build` if it has `sources`, and otherwise for
@@ -372,13 +372,18 @@ def get_plugin(
         if verbosity != "none" and plugin not in _announced:
             print(text, end=end, flush=True)
 
-    print_status(f'Setting up PyTorch plugin "{module_name}"...', end=" " if is_brief else "\n")
+    heading = f'Setting up PyTorch plugin "{module_name}"...'
+    print_status(heading, end=" " if is_brief else "\n")
+    # On a terminal, a compile's progress writes over an unfinished line.
+    again = f"\r{heading} " if is_brief and sys.stdout and sys.stdout.isatty() else ""
     try:
         module = load(module_name, paths, **build_kwargs)
     except BaseException:
-        print_status("Failed!")
+        print_status(f"{again}Failed!")
         raise
-    print_status("Done." if is_brief else f'Done setting up PyTorch plugin "{module_name}".')
+    print_status(
+        f"{again}Done." if is_brief else f'Done setting up PyTorch plugin "{module_name}".'
+    )
     _announced.add(plugin)
     if not isinstance(module, str):  # with is_python_module=False, it is a path
         sys.modules[module_name] = module

@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 from .._build import progress
 from .._build.pool import Building, BuildPool, Slot
 from .._build.scheduler.queue import TICK, Budget
+from .._build.scheduler.step import WHOLE_PASS_MEMORY
 from .._environment import read_environment
 from .._errors import BuildError
 from .._log import reporter_for, write_message
@@ -148,7 +149,8 @@ class _Builder:
                 return (yield from search.build(probes, slot))
 
         request = search.request
-        usual_limit = int(self._budget.resources.memory * _SHARE_OF_FREE_MEMORY)
+        share = int(self._budget.resources.memory * _SHARE_OF_FREE_MEMORY)
+        usual_limit = max(share, WHOLE_PASS_MEMORY)
         return pool.start(request.name, build, request.timeout, request.memory_limit or usual_limit)
 
 

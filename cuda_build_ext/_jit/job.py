@@ -109,7 +109,8 @@ class Job:
 
     def _for_caller(self, output: str) -> str:
         """Return output with the lines of the caller's strings, and without what we asked for."""
-        flags = [*self.spec.nvcc_flags[:-1]]
+        flags = list(self.spec.nvcc_flags)
+        flags.remove(_REPORT_RESOURCES)
         for variable in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"):
             flags.append(self.context.environment.get(variable) or "")
         if not _ASKS_FOR_RESOURCES.search(" ".join(flags)):

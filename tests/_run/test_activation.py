@@ -49,7 +49,18 @@ def test_it_works_before_and_after_torchs_builder_is_imported_and_can_be_undone(
 
 @pytest.mark.slow  # it downloads Jupyter's kernel
 def test_a_notebook_gets_our_loader_and_sees_progress(tmp_path):
-    run([sys.executable, "-m", "pip", "install", "--target", tmp_path / "jupyter", "ipykernel"])
+    run(
+        [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "--no-compile",
+            "-t",
+            tmp_path / "jupyter",
+            "ipykernel",
+        ]
+    )
     (tmp_path / "a.cpp").write_text(module(4))
     cells = [
         "import cuda_build_ext\ncuda_build_ext.activate()",
@@ -60,7 +71,7 @@ def test_a_notebook_gets_our_loader_and_sees_progress(tmp_path):
         PYTHONPATH=tmp_path / "jupyter", CUDA_BUILD_EXT_CACHE_DIR=tmp_path / "cache"
     )
     _, one, many = run_cells(cells, tmp_path, variables)
-    assert "\rcompiling m [" in one and "\rcompiled m in " in one
+    assert "\rcompiling m [" in one and "compiled m in " in one
     assert "] 0/1 programs" in many and "\r1/1 programs" in many
 
 

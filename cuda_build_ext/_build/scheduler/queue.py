@@ -129,8 +129,9 @@ class Scheduler:
             running = [step for step in self._running if step.task is task]
             if task.timeout is not None and task.seconds > task.timeout:
                 task.error = task.timeout_error([step.label for step in running])
-            elif task.memory_limit and running:
-                self._limit_memory(task, {step: used[self._running[step]] for step in running})
+            elif task.memory_limit:
+                if sum(used[self._running[step]] for step in running) > task.memory_limit:
+                    self._limit_memory(task, running)
         self._pause_if_memory_is_low()
 
     def count_time(self) -> None:
@@ -141,12 +142,14 @@ class Scheduler:
             if task in busy or not busy:
                 task.seconds += self._last_look - max(before, task.started)
 
-    def _limit_memory(self, task: Task, used: dict[Step, int]) -> None:
+    def _limit_memory(self, task: Task, running: Sequence[Step]) -> None:
         """End a task if one step passes its limit. If several do together, let them take turns.
 
         So the number of cores doesn't decide whether a task fits.
         """
         assert task.memory_limit is not None
+        by_worker = memory_in_use([self._running[step] for step in running], exactly=True)
+        used = {step: by_worker[self._running[step]] for step in running}
         if sum(used.values()) <= task.memory_limit:
             return
         largest = max(used, key=used.__getitem__)

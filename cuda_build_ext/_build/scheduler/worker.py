@@ -53,12 +53,16 @@ class Worker:
         self.channel.close()
 
 
-def memory_in_use(workers: Collection[Worker]) -> dict[Worker, int]:
-    """Return the resident bytes of each worker, together with its compilers."""
+def memory_in_use(workers: Collection[Worker], *, exactly: bool = False) -> dict[Worker, int]:
+    """Return the resident bytes of each worker, together with its compilers.
+
+    A page that several processes share counts for each of them. With `exactly`, which is slower,
+    it is divided among them.
+    """
     used = dict.fromkeys(workers, 0)
     for worker, process in _processes_of(workers):
         with contextlib.suppress(psutil.Error):
-            used[worker] += process.memory_info().rss
+            used[worker] += process.memory_full_info().pss if exactly else process.memory_info().rss
     return used
 
 
