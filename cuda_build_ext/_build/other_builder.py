@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import shutil
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from .._environment import exported
 from .._errors import NothingToVerifyError
 from .._log import Reporter
 from .._settings import FLAG_SETTINGS, Settings
@@ -37,6 +41,16 @@ def check_settings(
     for name in ignored:
         if getattr(settings, name):
             reporter.warn(f"{builder} ignores the setting {name.replace('_', '-')}")
+
+
+def ninja_on_path() -> AbstractContextManager[None]:
+    """Let torch find ninja during a block, even if the environment has not been activated."""
+    if shutil.which("ninja"):
+        return nullcontext()
+    import ninja
+
+    directories = filter(None, (os.environ.get("PATH"), ninja.BIN_DIR))
+    return exported({"PATH": os.pathsep.join(directories)})
 
 
 # The attributes of `torch.utils.cpp_extension` that `cuda-build-ext run` has replaced, by name.

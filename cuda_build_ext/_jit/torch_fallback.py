@@ -10,7 +10,7 @@ from typing import Any
 
 from .._build.context import BuildContext, installed_torch
 from .._build.coverage import nothing_would_run, report, why_useless
-from .._build.other_builder import FOR_PLATFORM, check_settings, torch_original
+from .._build.other_builder import FOR_PLATFORM, check_settings, ninja_on_path, torch_original
 from .._environment import Environment, exported, read_environment
 from .._errors import SettingError
 from .._log import Reporter, reporter_for
@@ -44,7 +44,7 @@ def delegate_to_torch(function: str, arguments: Mapping[str, Any]) -> Any:
     if sys.platform == "win32":
         toolkit = _torchs_toolkit(environment) if has_cuda else None
         variables = variables_for_cl(environment, toolkit, reporter)
-    with exported(variables):
+    with exported(variables), ninja_on_path():
         return original(**passed)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-import shutil
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,7 +15,7 @@ from .. import _patches
 from .._build.compile import THREADS_SINCE
 from .._build.context import BuildContext
 from .._build.coverage import report
-from .._build.other_builder import torch_original
+from .._build.other_builder import ninja_on_path, torch_original
 from .._environment import exported
 from .._plan.project_flags import defined_macros, macro_flag, with_standard
 from .._request import is_cuda_source, uses_cuda
@@ -59,10 +58,6 @@ def environment_for_torch(
         present = variables.get(name) or context.environment.get(name)
         variables[name] = os.pathsep.join(filter(None, (present, *directories)))
 
-    if not shutil.which("ninja"):  # the user need not have activated the environment
-        import ninja
-
-        extend("PATH", [ninja.BIN_DIR])
     with contextlib.ExitStack() as stack:
         if nvcc_flags is not None:
             toolkit, torch = context.toolkit, context.torch
@@ -81,6 +76,7 @@ def environment_for_torch(
                 libraries = [*toolkit.library_dirs, *torch.cuda_library_dirs]
                 extend("LIBRARY_PATH", [*libraries, f"{home}/lib64", f"{home}/lib64/stubs"])
         stack.enter_context(exported(variables))
+        stack.enter_context(ninja_on_path())
         yield
 
 

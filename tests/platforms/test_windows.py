@@ -69,7 +69,7 @@ def test_what_needs_linux_is_refused_and_the_other_commands_work(windows):
     script = """
 import cuda_build_ext
 from cuda_build_ext._cli import main
-for command in ("init demo", "archs 8.0", "cache", "cache prune", "warm psutil", "compile -- cmd /c echo called"):
+for command in ("init demo --from .", "archs 8.0", "cache", "cache prune", "warm psutil", "compile -- cmd /c echo called"):
     print(f"<{command}: {main(command.split())}>", flush=True)
 try:
     cuda_build_ext.build_inline("a", "int a;")

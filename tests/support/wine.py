@@ -95,6 +95,7 @@ class Windows:
             shutil.rmtree(directory)
             directory.mkdir()
         (self.site / "cuda_build_ext").symlink_to(REPOSITORY / "cuda_build_ext")
+        (self.site / "nvidia").symlink_to(self.base_site / "nvidia")  # beside either torch
         (self._requests / "log.jsonl").write_text("")
         self.install_visual_studio({"2022": ["14.44.35207"]})
 

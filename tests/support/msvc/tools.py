@@ -87,6 +87,7 @@ def cl(call):
         return run("-c", "-xc++", "-", "-o", output, text=_device_code_beside(source))
     if source.suffix == ".stub":
         return run("-c", "-xc++", os.devnull, "-o", output)
+    flags = [flag for flag in flags if flag != f"-I{call.drive}/sdk"]  # MinGW has real headers
     return run("-c", "-w", "-fno-exceptions", "-DMS_WIN64", *flags, source, "-o", output)
 
 
