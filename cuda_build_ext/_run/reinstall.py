@@ -31,11 +31,11 @@ def _command(library: Path, options: list[str]) -> str | None:
     distribution = _owner(library)
     if distribution is not None:
         arguments = ["cuda-build-ext", "install", *options, "--no-deps"]
-        directory = os.path.realpath(str(distribution.locate_file("")))
-        if directory == os.path.realpath(site.getusersitepackages()):
+        installed_in = os.path.realpath(str(distribution.locate_file("")))
+        if installed_in == os.path.realpath(site.getusersitepackages()):
             arguments.append("--user")
-        elif directory != os.path.realpath(sysconfig.get_path("platlib")):
-            arguments += ["--upgrade", "--target", directory]
+        elif installed_in != os.path.realpath(sysconfig.get_path("platlib")):
+            arguments += ["--upgrade", "--target", installed_in]
         return _join([*arguments, *source_requirement(distribution)])
     for directory in library.parents:  # it was built in place, as by an editable install
         if directory.name in ("site-packages", "dist-packages"):
