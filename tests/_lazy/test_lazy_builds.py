@@ -17,6 +17,7 @@ from cuda_build_ext._binary.build_record import has_deferred_kernels
 from cuda_build_ext._binary.elf import read_elf
 from cuda_build_ext._build.context import current_context
 from cuda_build_ext._build.scheduler.step import CommandRunner
+from cuda_build_ext._files import file_digest
 from cuda_build_ext._lazy.bundle import read_bundle
 from cuda_build_ext._lazy.compiler import compile_kernels
 from cuda_build_ext._lazy.toolkit import find_tools
@@ -58,20 +59,19 @@ def test_the_library_has_only_traps_and_the_cache_keeps_it_apart_from_a_full_one
             marks=pytest.mark.slow,
         ),
         pytest.param(
-            "__device__ int n; template <class T> __global__ void g(T t) requires true { n++; }"
-            "template __global__ void g(int);",
-            ["-std=c++20"],
+            "__device__ int n; __attribute__((noinline, global)) void unguarded() { n++; }",
+            [],
             "it uses the device variable n",
             marks=pytest.mark.slow,
         ),
     ],
 )
 def test_a_source_that_does_something_else_is_compiled_at_once(project, more, flags, reason):
-    project.cuda(kernel(device=12345) + more, extra_compile_args={"nvcc": flags})
+    project.cuda(kernel() + more, extra_compile_args={"nvcc": flags})
     output = project.build(**LAZY)
     assert "compiled at once" in output.of("a.cu").events
     assert reason in output
-    assert hex(12345) in cuobjdump("-sass", project.library())
+    assert "TRAP" not in cuobjdump("-sass", project.library())
     assert not has_deferred_kernels(read_elf(project.library()))
 
 
@@ -158,4 +158,6 @@ def test_a_lazy_wheel_says_what_it_needs_and_is_not_taken_for_another(project):
     )
     assert "lazy and manylinux are both set" in build("lazy=true", "manylinux=true", ok=False)
     published = (project.root / "dist").rename(project.root.parent / "published")
+    digest = file_digest(published / wheel.name)
+    (published / "SHA256SUMS").write_text(f"{digest}  {wheel.name}\n")
     assert "needs a compiler at run time" in build(f"prebuilt={published}")
