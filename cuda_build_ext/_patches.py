@@ -1,8 +1,9 @@
 """Every attribute of another tool that a build replaces, because the tool has no hook for it.
 
 Each function returns a context manager that puts the original back. Look here first when a new
-release of Python, setuptools or torch breaks a build. Two more patches run in other interpreters,
-where this package may be missing: `_run/site/import_hook.py` and `_run/pip_resolver.py`.
+release of Python, setuptools or torch breaks a build. The patches that last as long as a process
+under `run` or `install` are in `_run`: see `site/import_hook.py`, `pip_resolver.py`,
+`backend_hooks.py` and `torch_stand_in.py`.
 """
 
 from __future__ import annotations

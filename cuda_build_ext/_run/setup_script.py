@@ -121,9 +121,8 @@ def _is_packaging(frame: FrameType | None) -> bool:
 
 def _is_installed_at_once() -> bool:
     """Return whether a wheel is for `install`, which unpacks it and so needn't compress it."""
-    return "setuptools.build_meta" in sys.modules and "built" in json.loads(
-        os.environ.get(RUN_VARIABLE, "{}")
-    )
+    is_under_install = "built" in json.loads(os.environ.get(RUN_VARIABLE, "{}"))
+    return is_under_install and "setuptools.build_meta" in sys.modules
 
 
 def before_commands(distribution: Any, script: str) -> None:

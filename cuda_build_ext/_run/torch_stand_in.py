@@ -74,9 +74,11 @@ def _value(name: str, context: BuildContext, script: Path) -> object:
         return runpy.run_path(str(Path(context.torch.root, "version.py"))).get(name)
     if name == "is_available":
         return FakeGpus(context, script.parent).wrap(_is_cuda_available, lambda: True)
-    from . import shims  # imports setuptools' commands
+    # These import setuptools' commands, which a setup.py without torch may not need.
+    from .._setuptools.helpers import cuda_home
+    from . import shims
 
-    return shims.cuda_home() if name == "CUDA_HOME" else getattr(shims, name)
+    return cuda_home() if name == "CUDA_HOME" else getattr(shims, name)
 
 
 def _is_cuda_available() -> bool:
@@ -100,9 +102,9 @@ def _left_to_torch(method: str) -> Callable[[str, object], Any]:
 class _TorchVersion(str):
     """torch's version as a string. The real one compares as a version, so torch does that."""
 
-    __eq__ = _left_to_torch("__eq__")  # type: ignore[assignment]
-    __lt__ = _left_to_torch("__lt__")  # type: ignore[assignment]
-    __le__ = _left_to_torch("__le__")  # type: ignore[assignment]
-    __gt__ = _left_to_torch("__gt__")  # type: ignore[assignment]
-    __ge__ = _left_to_torch("__ge__")  # type: ignore[assignment]
+    __eq__ = _left_to_torch("__eq__")
+    __lt__ = _left_to_torch("__lt__")
+    __le__ = _left_to_torch("__le__")
+    __gt__ = _left_to_torch("__gt__")
+    __ge__ = _left_to_torch("__ge__")
     __hash__ = str.__hash__

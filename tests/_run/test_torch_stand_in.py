@@ -1,6 +1,7 @@
 """Which setup.py gets stand-ins for torch under `install`, and that they answer as torch does."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -95,4 +96,5 @@ def test_the_stand_ins_answer_as_torch_does_and_leave_the_rest_to_it(tmp_path):
 
 @pytest.mark.gpu
 def test_the_stand_ins_see_a_gpu_as_torch_does(tmp_path):
-    assert compare_with_torch(tmp_path, CUDA_VISIBLE_DEVICES=None)[3] is True
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    assert compare_with_torch(tmp_path, CUDA_VISIBLE_DEVICES=visible)[3] is True

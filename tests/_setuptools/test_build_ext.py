@@ -66,7 +66,7 @@ def test_a_subclass_can_change_flags_and_use_the_result(project):
 
 
 def test_c_cython_and_cuda_extensions_share_one_graph(project, tmp_path):
-    # Cython is not in the test extra: setuptools would spend a second on it in every test's build.
+    # Cython is not in the test extra: setuptools would import it in every test's build.
     site = tmp_path / "site"
     run([sys.executable, "-m", "pip", "install", "--no-compile", "--target", site, "cython"])
     project.copy_in("c_and_cython")
@@ -80,6 +80,13 @@ def test_c_cython_and_cuda_extensions_share_one_graph(project, tmp_path):
         == "42\n"
     )
     assert project.value() == 1
+    # Without its sources, Cython isn't asked.
+    project.write("b.cpp", function(2))
+    project.setup("CppExtension('ext', ['b.cpp'])")
+    imports = run(
+        project.command(), cwd=project.root, env=environment | {"PYTHONPROFILEIMPORTTIME": "1"}
+    )
+    assert "Cython.Distutils" in imports and "Cython.Build" not in imports
 
 
 def test_torchs_own_extension_objects_lose_torchs_guess_at_the_toolkit(project):

@@ -1,9 +1,9 @@
 """`install` on a machine with a GPU, and with no architecture named."""
 
+import os
 import sys
 
 import pytest
-import torch
 from projects import architectures_in, call, run
 
 pytestmark = pytest.mark.gpu
@@ -34,11 +34,14 @@ setuptools.setup(name="pins", py_modules=[], ext_modules=[extension], cmdclass={
     ids=["stand-in", "real-torch"],
 )
 def test_a_project_that_pins_many_architectures_is_built_for_this_gpu_alone(question, project):
+    import torch
+
     project.write("a.cu", SOURCE)
     project.write("setup.py", SETUP.format(question=question))
     site = project.root.parent / "site"
     argv = [sys.executable, "-m", "cuda_build_ext", "install", "--no-deps", "--target", site, "."]
-    environment = project.environment(TORCH_CUDA_ARCH_LIST=None, CUDA_VISIBLE_DEVICES="0")
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    environment = project.environment(TORCH_CUDA_ARCH_LIST=None, CUDA_VISIBLE_DEVICES=first_gpu)
     output = run(argv, cwd=project.root, env=environment)
     (library,) = site.glob("ext.*so")
     number = "{}{}".format(*torch.cuda.get_device_capability(0))
