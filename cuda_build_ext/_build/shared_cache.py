@@ -9,7 +9,7 @@ from .._cache.store import Store
 from .scheduler.task import Task
 
 # Seconds. The task that makes a prefix may hang, and then the others must go on without it.
-_LONGEST_HEADER_WORK = 30
+_LONGEST_HEADER_WORK = 60
 _PRUNE_INTERVAL = 30  # seconds; pruning looks at every file in the cache
 
 

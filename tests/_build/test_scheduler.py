@@ -237,6 +237,17 @@ def test_a_timeout_does_not_count_the_wait_for_other_tasks(schedule, tmp_path):
     assert other.succeeded
 
 
+def test_a_task_is_not_charged_for_the_time_that_its_result_lies_unread(schedule):
+    scheduler = schedule(1)
+    task = further_task(scheduler, timeout=1000)
+    scheduler.add([shell("quick")], task)
+    (step,) = scheduler.steps
+    assert select.select([scheduler._running[step].channel], [], [], 60)[0]
+    task.started = step.started = scheduler._last_look = step.started - 2000
+    scheduler.enforce_limits()
+    assert task.error is None
+
+
 def holds_memory(name, megabytes, until_file):
     code = f"import os, time; held = b'x' * ({megabytes} << 20)\nwhile not os.path.exists('{until_file}'): time.sleep(0.02)"
     return shell(name, f'exec {sys.executable} -I -S -c "{code}"')

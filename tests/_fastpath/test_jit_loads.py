@@ -1,5 +1,6 @@
 """How the fast path bears on a JIT load."""
 
+import contextlib
 import shutil
 
 import pytest
@@ -61,6 +62,24 @@ def test_a_batch_does_its_header_work_once_whatever_its_directories(monkeypatch,
     sources = Output.from_report("", report).sources
     for event in ("reused prefix host", "reused index"):
         assert sorted(event in source.events for source in sources) == [False, True, True]
+
+
+def test_a_program_that_hangs_still_hands_on_its_header_work(monkeypatch, tmp_path):
+    report = tmp_path / "report.jsonl"
+    monkeypatch.setenv("CUDA_BUILD_EXT_REPORT", str(report))
+    monkeypatch.setenv("MAX_JOBS", "2")
+    endless = """constexpr int spin() {
+        for (int i = 0; i < 200000; ++i) for (int j = 0; j < 200000; ++j) {}
+        return 1;
+    }
+    static_assert(spin());"""
+    programs = [{"cpp_sources": f"{TORCH_HEADER}\n{code}"} for code in (endless, "int quick;")]
+    flags = ["-fconstexpr-ops-limit=1000000000000"]
+    outcomes = build_many(programs, name="m", extra_cflags=flags, no_implicit_headers=True)
+    with contextlib.closing(outcomes):
+        assert next(outcomes)[0] == 1
+    (source,) = Output.from_report("", report).sources
+    assert "reused prefix host" in source.events
 
 
 @pytest.mark.needs("ccache")

@@ -114,7 +114,7 @@ class Scheduler:
         After a step has failed, the caller must cancel the steps that wait for it.
         """
         self._start_steps()
-        step = self._wait_for_a_step(timeout)
+        step = next(iter(self._answering_steps(timeout)), None)
         if step is None or not self._collect(step):
             return None
         self._start_steps()  # first, so that no core waits for the caller
@@ -135,12 +135,23 @@ class Scheduler:
         self._pause_if_memory_is_low()
 
     def count_time(self) -> None:
-        """Add the time since the last look to each task that didn't only wait for other tasks."""
-        before, self._last_look = self._last_look, time.monotonic()
-        busy = {step.task for step in self._running if step not in self._paused}
+        """Add the time since the last look to each task that didn't only wait for other tasks.
+
+        That look may be long ago, if another build or thread has kept this process busy. A step
+        that ended meanwhile is not charged for the delay.
+        """
+        before = self._last_look
+        now = self._last_look = time.monotonic()
+        if len(self.tasks) == 1:
+            self.tasks[0].seconds += now - max(before, self.tasks[0].started)
+            return
+        at_work = self._running.keys() - self._paused - set(self._answering_steps(0))
         for task in self.tasks:
-            if task in busy or not busy:
-                task.seconds += self._last_look - max(before, task.started)
+            starts = [step.started for step in at_work if step.task is task]
+            if starts:
+                task.seconds += now - max(before, min(starts))
+            elif not self._running:  # each waits for a lock, or for header work
+                task.seconds += min(now - before, 2 * TICK)
 
     def _limit_memory(self, task: Task, running: Sequence[Step]) -> None:
         """End a task if one step passes its limit. If several do together, let them take turns.
@@ -166,13 +177,12 @@ class Scheduler:
         self._release(step).end()
         self._queue([step])
 
-    def _wait_for_a_step(self, timeout: float) -> Step | None:
-        """Return a step whose worker has ended or is sending its result, or None in the end."""
+    def _answering_steps(self, timeout: float) -> list[Step]:
+        """Wait up to these seconds for steps whose workers have ended or are sending a result."""
         with selectors.PollSelector() as selector:
             for step, worker in self._running.items():
                 selector.register(worker.channel, selectors.EVENT_READ, step)
-            finished: list[Step] = [key.data for key, _ in selector.select(timeout)]
-        return finished[0] if finished else None
+            return [key.data for key, _ in selector.select(timeout)]
 
     def _queue(self, steps: Iterable[Step]) -> None:
         for step in steps:
