@@ -29,6 +29,11 @@ BINARIES = {
         "_sm90": {"sm_90a"},
     },
 }
+PATCH = """\
+import torch.utils.cpp_extension as theirs
+write = theirs._write_ninja_file
+theirs._write_ninja_file = lambda *args, **kwargs: write(*args, **kwargs)
+"""
 DISPATCH = """
 import json, attention
 def name(gpu):
@@ -166,12 +171,7 @@ def test_a_prebuilt_wheel_must_have_what_a_build_would(tmp_path, shared_cache):
 def test_torchs_builder_gets_the_same_choice(tmp_path, shared_cache):
     project = attention(tmp_path, "setup.py")
     project.cache = shared_cache
-    patch = (
-        "import torch.utils.cpp_extension as theirs\n"
-        "write = theirs._write_ninja_file\n"
-        "theirs._write_ninja_file = lambda *args, **kwargs: write(*args, **kwargs)\n"
-    )
-    project.write("setup.py", patch + (project.root / "setup.py").read_text())
+    project.write("setup.py", PATCH + (project.root / "setup.py").read_text())
     assert "torch's builder compiles" in project.build(TORCH_CUDA_ARCH_LIST="12.0")
     assert binaries(project.root) == BINARIES["12.0"]
     assert dispatch(project.root)[0] == [None, None, None, None, "_sm89"]
@@ -208,6 +208,14 @@ def test_an_added_architecture_may_fail_unless_a_visible_gpu_needs_it(project, t
     hopper = fakes.fake_driver(tmp_path / "driver", 90)
     failed = project.build(ok=False, TORCH_CUDA_ARCH_LIST="8.0;9.0", **hopper)
     assert "compiling a.cu for ext failed" in failed and "9.0 was added to the project's" in failed
+
+
+@pytest.mark.slow
+def test_an_added_architecture_may_fail_under_torchs_builder_too(project):
+    project.write("a.cu", f"#if __CUDA_ARCH__ == 900\n#error not for Hopper\n#endif\n{kernel()}")
+    project.setup(f"CUDAExtension('ext', ['a.cu'], nvcc_flags=[{SM_80!r}])", preamble=PATCH)
+    assert "not for Hopper" in project.build(TORCH_CUDA_ARCH_LIST="8.0;9.0;12.0")
+    assert architectures_in(project.library()) == {"sm_80", "sm_120"}
 
 
 @pytest.mark.slow
