@@ -75,7 +75,7 @@ def _is_glob(path: str | os.PathLike[str]) -> bool:
 def _expand(paths: Sources) -> list[str]:
     """Replace each glob by its matches. One with none stays, for the build to report as missing."""
     expanded: list[str] = []
-    for path in map(os.fspath, paths):
+    for path in map(str, paths):
         matches = files_matching(path) if _is_glob(path) else []
         expanded += matches or [path]
     return list(dict.fromkeys(expanded))
