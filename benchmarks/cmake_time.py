@@ -37,10 +37,9 @@ version = "1"
 _CMAKE = """\
 cmake_minimum_required(VERSION 3.18)
 project(benchmark LANGUAGES CXX CUDA)
-set(CMAKE_CXX_STANDARD {standard})
-set(CMAKE_CUDA_STANDARD {standard})
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(Torch REQUIRED PATHS "{torch}")
+add_compile_options(-std=c++{standard})
 
 function(extension name)
   python_add_library(${{name}} MODULE WITH_SOABI ${{ARGN}})
