@@ -89,14 +89,21 @@ def _column_of_caret(following: Sequence[str], source_line: str) -> int | None:
     """Return the column in the source at which nvcc's caret points, if that can be told.
 
     nvcc quotes the line after preprocessing, with other white space and with its macros expanded.
+    So the place is found by the text before the caret, or else by the text after it.
     """
     for quoted, below in pairwise(following):
         if not quoted.startswith(" "):
             break
         caret = _CARET.fullmatch(below)
         if caret:
-            before = "".join(quoted[: caret.end(1)].split())
-            spaced = r"\s*".join(map(re.escape, before[:_MAX_WIDTH]))
-            found = re.match(rf"\s*{spaced}\s*(?=\S)", source_line)
+            at = caret.end(1)
+            before, after = (_any_spacing(quoted[:at]), _any_spacing(quoted[at:]))
+            found = re.match(rf"\s*{before}\s*(?=\S)", source_line)
+            found = found or re.search(rf"(?={after}\s*(?://.*)?$)(?=\S)", source_line)
             return found.end() + 1 if found else None
     return None
+
+
+def _any_spacing(text: str) -> str:
+    """Return a pattern for this text with any white space, or none, between its characters."""
+    return r"\s*".join(map(re.escape, "".join(text[:_MAX_WIDTH].split())))

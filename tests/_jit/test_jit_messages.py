@@ -50,6 +50,12 @@ def test_nvccs_caret_gives_a_column_of_the_source_unless_a_macro_hides_it():
     assert parse(expanded)[0].column is None
 
 
+def test_a_macro_before_the_caret_does_not_hide_the_column():
+    output = "a.cu(2): error: x\n            void k() { oops = 1; }\n                       ^\n"
+    (found,) = messages.parse(output, lambda *_: "__global__ void k() {   oops = 1; }  // sets it")
+    assert found.column == 25
+
+
 def test_the_line_that_instantiates_a_template_is_a_note():
     output = (
         'x.h(9): error: no\n          detected during instantiation of "k<T>" at line 4 of a.cu'
