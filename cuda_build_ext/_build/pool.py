@@ -120,7 +120,7 @@ def run_alone(
 ) -> T:
     """Run one build in a pool of its own, show its progress, and return its result."""
     with contextlib.closing(BuildPool(budget, reporter)) as pool:
-        slot = pool.start(name, build, timeout, memory_limit)
+        slot: Slot[T] = pool.start(name, build, timeout, memory_limit)
         while not (slot.is_done or pool.scheduler.steps):  # it waits for another process
             pool.advance()
         if slot.is_done:

@@ -190,7 +190,7 @@ def _gpus(library: Library, environment: Environment) -> list[Gpu]:
 
 def _load_nvidia_libraries(library: Library, site_packages: Path) -> None:
     """Load what a library needs from NVIDIA's wheels. Its run paths name the builder's copies."""
-    if not library.file.dynamic_strings(elf.DT_RUNPATH, elf.DT_RPATH):
+    if not (library.file and library.file.dynamic_strings(elf.DT_RUNPATH, elf.DT_RPATH)):
         return
     for name in library.needed:
         for directory in site_packages.glob("nvidia/*/lib"):
