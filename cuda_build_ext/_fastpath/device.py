@@ -51,6 +51,8 @@ def make_cubin(context: FastContext, runner: CommandRunner, ptx_file: str, ptxas
         run_nvcc_tool(context, runner, ptx_file, [*argv, *thread_flags])
 
     run_cached(context, runner, ptxas, ptx, [value_after(ptxas, "-o")], run)
+    if context.variant:  # what `-Xptxas -v` prints isn't about the kernels that will run
+        runner.result.output = ""
 
 
 def may_use_threads(context: FastContext, ptxas: Argv) -> bool:
