@@ -18,6 +18,8 @@ from projects import REPOSITORY, run
 NEEDS = ("wine", "wineserver", "x86_64-w64-mingw32-g++", "conda")
 MSVC = Path(__file__).with_name("msvc")
 _DEPENDENCIES = ("ninja", "packaging", "psutil", "setuptools")
+# An isolated build looks for these in the directory of its torch, whichever torch that is.
+_BESIDE_TORCH = "filelock fsspec jinja2 markupsafe mpmath networkx nvidia sympy torchgen typing_extensions.py".split()
 _VCVARSALL = r"""@echo off
 set VCToolsVersion={default}
 if not "%3"=="" set VCToolsVersion=%3
@@ -80,6 +82,9 @@ class Windows:
         fakes.script(self._requests / "script", f"export PATH='{os.environ['PATH']}'\n{tools}")
         forward = self._requests / "forward.exe"
         run(["x86_64-w64-mingw32-gcc", "-municode", MSVC / "forward.c", "-o", forward])
+        where = self.drive / "windows/system32/where.exe"
+        where.unlink(missing_ok=True)
+        shutil.copy(forward, where)
         venv = ["-m", "venv", "--system-site-packages", "--without-pip", r"C:\venv"]
         self.run(self.downloads / "python/python.exe", *venv)
         shutil.copy(self.base_site / "bin/ninja.exe", self.drive / "venv/Scripts")
@@ -95,7 +100,8 @@ class Windows:
             shutil.rmtree(directory)
             directory.mkdir()
         (self.site / "cuda_build_ext").symlink_to(REPOSITORY / "cuda_build_ext")
-        (self.site / "nvidia").symlink_to(self.base_site / "nvidia")  # beside either torch
+        for name in _BESIDE_TORCH:
+            (self.site / name).symlink_to(self.base_site / name)
         (self._requests / "log.jsonl").write_text("")
         self.install_visual_studio({"2022": ["14.44.35207"]})
 

@@ -113,7 +113,7 @@ def link(call):
         if name in ("torch_cpu.lib", "python3.lib"):  # all that the tests' sources use
             inputs.append(found)
     required = [f"-Wl,--require-defined={name}" for name in call.values("EXPORT:")]
-    output = call.path(call.values("OUT:")[0])
+    output = call.path(call.values("OUT:", "out:")[0])
     return run("-shared", "-static", "-Wl,--exclude-all-symbols", *required, *inputs, "-o", output)
 
 
@@ -124,12 +124,20 @@ def vswhere(call):
     return "".join(f"{name}\n" for name in (names[:1] if "-latest" in call.arguments else names))
 
 
+def where(call):
+    """Answer `where cl`, which torch's loader asks. Wine's own where.exe prints nothing."""
+    toolset = PureWindowsPath(call.include.split(";")[0]).parent
+    return f"{toolset / 'bin/Hostx64/x64/cl.exe'}\n"
+
+
 def main(directory, name):
     request = Path(directory, name)
     call = Call(Path(directory).parent, *request.read_text("utf-16-le").split("\0")[:-1])
     with open(request.with_name("log.jsonl"), "a") as log:
         log.write(json.dumps([call.program, *call.arguments]) + "\n")
-    tool = {"cl": cl, "link": link, "vswhere": vswhere}[PureWindowsPath(call.program).stem.lower()]
+    tool = {"cl": cl, "link": link, "vswhere": vswhere, "where": where}[
+        PureWindowsPath(call.program).stem.lower()
+    ]
     try:
         answer = b"\0" + tool(call).encode()
     except Exception as error:
