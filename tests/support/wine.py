@@ -65,7 +65,8 @@ class Windows:
             "LC_ALL": "C.UTF-8",
             "WINEPREFIX": str(prefix),
             "WINEDEBUG": "-all",
-            "WINEDLLOVERRIDES": "mscoree,mshtml=;winemenubuilder.exe=d",  # no downloads or menus
+            # No downloads or menu entries, and our own where.exe.
+            "WINEDLLOVERRIDES": "mscoree,mshtml=;winemenubuilder.exe=d;where.exe=n",
             "KMP_AFFINITY": "disabled",  # Wine lacks a function that torch's OpenMP would call
             "PIP_NO_INDEX": "1",
             "PIP_DISABLE_PIP_VERSION_CHECK": "1",
