@@ -75,12 +75,16 @@ try:
     cuda_build_ext.build_inline("a", "int a;")
 except cuda_build_ext.BuildError as error:
     print(error)
+cuda_build_ext.activate()
+from torch.utils.cpp_extension import CUDAExtension
+print(CUDAExtension.__module__)
 """
     output = windows.python("-c", script)
     assert re.findall(r"<[^<>]*: (\d)>", output) == list("000010"), output
     assert "has no deferred kernel" in output
     assert "called\n" in output
     assert "on Windows and macOS" in output
+    assert "cuda_build_ext._setuptools.extension" in output
 
 
 def test_pip_builds_operators_in_isolation_and_the_import_check_guards_them(windows):
