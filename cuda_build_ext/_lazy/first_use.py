@@ -179,16 +179,11 @@ class _Request:
         for guess in guesses[:slots]:
             if self._store.find(guess) is None:
                 work = partial(self._compile_guess, guess, cache, tools, slots)
-                _start(work, while_alive=[self._caller])
+                _start(work, while_alive=[self._caller], is_detached=True)
 
     def _compile_guess(
         self, guess: Kernel, cache: KernelDirectory, tools: Tools, slots: int
     ) -> None:
-        # It may outlast this request, so it must keep neither its lock nor its pipes.
-        os.closerange(3, 256)
-        nowhere = os.open(os.devnull, os.O_WRONLY)
-        for descriptor in (1, 2):
-            os.dup2(nowhere, descriptor)
         # The slots bound the guesses of all ranks on this machine together.
         for slot in range(slots):
             with cache.locked(f"{os.uname().nodename}.{slot}", wait=False) as has_slot:
@@ -215,16 +210,22 @@ def _room_for_guesses(max_jobs: str | None) -> int:
     return max(0, min(_MAX_GUESSES, idle - 2, room.memory // _MEMORY_PER_GUESS - 1))
 
 
-def _start(work: Callable[[], None], *, while_alive: list[int]) -> int:
+def _start(work: Callable[[], None], *, while_alive: list[int], is_detached: bool = False) -> int:
     """Call `work` in a forked process, and return its id.
 
-    The process and its compilers end as soon as one of the processes in `while_alive` has.
+    The process and its compilers end as soon as one of the processes in `while_alive` has. One
+    that may outlast the request must be detached, so that it keeps neither its lock nor its pipes.
     """
     pid = os.fork()
     if pid:
         return pid
     try:
         os.setsid()
+        if is_detached:  # before the thread starts, which opens files of its own
+            os.closerange(3, 256)
+            nowhere = os.open(os.devnull, os.O_WRONLY)
+            for descriptor in (1, 2):
+                os.dup2(nowhere, descriptor)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # which removes temporary files
         threading.Thread(target=_watch, args=[while_alive], daemon=True).start()
         work()

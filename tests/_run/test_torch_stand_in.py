@@ -9,6 +9,8 @@ from projects import clean_environment, run
 
 from cuda_build_ext._run.torch_uses import needs_real_torch
 
+VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES")  # a fixture hides the GPUs from each test
+
 BUILDER = "torch.utils.cpp_extension"
 
 
@@ -96,5 +98,4 @@ def test_the_stand_ins_answer_as_torch_does_and_leave_the_rest_to_it(tmp_path):
 
 @pytest.mark.gpu
 def test_the_stand_ins_see_a_gpu_as_torch_does(tmp_path):
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    assert compare_with_torch(tmp_path, CUDA_VISIBLE_DEVICES=visible)[3] is True
+    assert compare_with_torch(tmp_path, CUDA_VISIBLE_DEVICES=VISIBLE)[3] is True

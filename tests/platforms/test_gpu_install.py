@@ -7,6 +7,7 @@ import pytest
 from projects import architectures_in, call, run
 
 pytestmark = pytest.mark.gpu
+VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES", "0")  # a fixture hides the GPUs from each test
 
 SOURCE = """\
 __global__ void kernel(int* out) { *out = 42; }
@@ -33,14 +34,17 @@ setuptools.setup(name="pins", py_modules=[], ext_modules=[extension], cmdclass={
     ["torch.cuda.is_available()", "torch.ones(2, device='cuda').sum() == 2"],
     ids=["stand-in", "real-torch"],
 )
-def test_a_project_that_pins_many_architectures_is_built_for_this_gpu_alone(question, project):
+def test_a_project_that_pins_many_architectures_is_built_for_this_gpu_alone(
+    question, project, monkeypatch
+):
     import torch
 
     project.write("a.cu", SOURCE)
     project.write("setup.py", SETUP.format(question=question))
     site = project.root.parent / "site"
     argv = [sys.executable, "-m", "cuda_build_ext", "install", "--no-deps", "--target", site, "."]
-    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    first_gpu = VISIBLE.split(",")[0]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", first_gpu)
     environment = project.environment(TORCH_CUDA_ARCH_LIST=None, CUDA_VISIBLE_DEVICES=first_gpu)
     output = run(argv, cwd=project.root, env=environment)
     (library,) = site.glob("ext.*so")

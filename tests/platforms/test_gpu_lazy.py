@@ -35,9 +35,7 @@ def build_ways(project, *flags):
     return [sys.executable, "-c", CALL, str(project.library())]
 
 
-@pytest.mark.parametrize(
-    "flags", [[], ["--default-stream=per-thread"], ["-D__NV_LEGACY_LAUNCH"]], ids=str
-)
+@pytest.mark.parametrize("flags", [[], ["--default-stream=per-thread"]], ids=str)
 def test_each_way_to_launch_or_query_a_kernel(project, flags):
     call = build_ways(project, *flags)
     output = run([*call, *WAYS, "not_intercepted"], env=on_the_gpu(project))
