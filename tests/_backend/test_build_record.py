@@ -19,8 +19,14 @@ FORMAT_1 = """{"format": 1, "cxx11_abi": true, "sources": "ab", "stable_abi": nu
 def test_a_record_in_format_1_opens():
     record = BuildRecord("2.14.1+cu130", "13.0", "13.0", True, None, {"demo._C": "9.0+PTX"}, "ab")
     assert read_records(FORMAT_1) == [record] == read_records(record.to_json())
-    with pytest.raises(BuildError, match="format 3"):
-        read_records(FORMAT_1.replace('"format": 1', '"format": 3'))
+    with pytest.raises(BuildError, match="format 99"):
+        read_records(FORMAT_1.replace('"format": 1', '"format": 99'))
+
+
+def test_a_lazy_record_in_format_3_opens():
+    (record,) = read_records(FORMAT_1.replace('"format": 1', '"format": 3, "lazy": true'))
+    assert record.lazy
+    assert read_records(record.to_json()) == [record]
 
 
 @given(

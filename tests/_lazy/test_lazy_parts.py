@@ -9,6 +9,7 @@ from cuda_build_ext._build.long_builds import is_long
 from cuda_build_ext._errors import BuildError
 from cuda_build_ext._fastpath.tree_shake.syntax import mask
 from cuda_build_ext._lazy import bundle, deferral, guard, guesses, kernel_lists
+from cuda_build_ext._lazy.kernel_store import KernelDirectory
 from cuda_build_ext._lazy.ptx import Module
 from cuda_build_ext._toolchain.architectures import Arch
 
@@ -134,6 +135,14 @@ def test_lists_of_kernels_as_they_are_saved_and_joined():
         kernel_lists.parse_list(text + "kernel\n", "list")
     with pytest.raises(BuildError, match="unknown format"):
         kernel_lists.parse_list(text.replace("list 1", "list 2"), "list")
+
+
+def test_a_kernel_file_and_a_list_in_format_1_open(tmp_path):
+    (tmp_path / "0123").mkdir()
+    (tmp_path / "0123/sm_90.7").write_bytes(b"cbe kernel 1" + bytes.fromhex("fffc9630") + b"fatbin")
+    assert KernelDirectory(tmp_path).read(bundle.Kernel("0123", Arch(9, 0), 7)) == b"fatbin"
+    listed = "# cuda-build-ext kernel list 1\n9.0 _Z1kv\n"
+    assert kernel_lists.parse_list(listed, "list") == {(Arch(9, 0), "_Z1kv")}
 
 
 def test_which_builds_are_long():

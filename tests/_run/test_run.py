@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import fakes
 import pytest
@@ -132,7 +131,8 @@ def test_force_cuda_and_nvcc_on_the_path_only_where_they_are_missing(tmp_path):
     assert python(code, env=clean_environment(FORCE_CUDA=0)).split()[-2] == "0"
     hidden = {**hide_system_toolkits(tmp_path), "CUDA_HOME": toolkit().root}
     forced, nvcc = python(code, env=clean_environment(**hidden)).split()[-2:]
-    assert (forced, Path(nvcc).resolve()) == ("1", Path(toolkit().root, "bin/nvcc"))
+    assert forced == "1"
+    assert run([nvcc, "--version"]) == run([toolkit().nvcc, "--version"])  # it is our proxy
     path = f"{fakes.fake_torch(tmp_path / 'cpu')}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"
     output = python(code, env=clean_environment(PYTHONPATH=path))
     assert "CPU-only" in output
