@@ -182,6 +182,8 @@ def _describe(context: FastContext, nvcc: NvccSteps, modules: Sequence[Module]) 
         fatbinary = portable([*options, image[0]])
         targets.append(bundle.Target(image["number"], pass_name, portable(ptxas[1:]), fatbinary))
 
+    # The command's own nvcc may be a script or a link, far from the other tools.
+    ptxas_path = shutil.which("ptxas", path=nvcc.variables["PATH"]) or context.argv[0]
     return bundle.Source(
         path=context.source,
         kernels=kernels,
@@ -190,7 +192,7 @@ def _describe(context: FastContext, nvcc: NvccSteps, modules: Sequence[Module]) 
         passes=passes,
         targets=targets,
         nvcc_version=version_in(read_unit(nvcc.device_passes[0].ptx_file)),
-        nvcc_directory=os.path.dirname(context.argv[0]),
+        nvcc_directory=os.path.dirname(os.path.realpath(ptxas_path)),
         builder=_builder_version(),
     )
 
