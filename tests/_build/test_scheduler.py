@@ -151,6 +151,14 @@ def test_steps_are_added_and_cancelled_while_others_run(schedule, tmp_path):
         assert process.status() == psutil.STATUS_ZOMBIE
 
 
+def is_stopped(pid):
+    """A shell that is stopped inside vfork waits for its child, and only the child shows as stopped."""
+    process = psutil.Process(pid)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return any(each.status() == "stopped" for each in (process, *process.children()))
+    return False
+
+
 @pytest.mark.parametrize(("free", "starts"), [(200 * 1024**2, 1), (0, 2)], ids=["low", "exhausted"])
 def test_low_memory_pauses_the_newest_step_and_ends_it_only_as_a_last_resort(
     free, starts, schedule, tmp_path, monkeypatch
@@ -164,7 +172,7 @@ def test_low_memory_pauses_the_newest_step_and_ends_it_only_as_a_last_resort(
             return
         monkeypatch.setattr(resources, "available", lambda: Resources(2, free))
         was_ended = running(scheduler) == ["old"]
-        if was_ended or (free and psutil.Process(int(pid.read_text())).status() == "stopped"):
+        if was_ended or (free and is_stopped(int(pid.read_text()))):
             (tmp_path / "go").write_text("now")
 
     assert finish(scheduler, tick) == ["old", "new"]
