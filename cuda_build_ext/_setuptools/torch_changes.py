@@ -66,11 +66,13 @@ def find_changes() -> TorchChanges:
         value = getattr(module, name, None)
         if name not in _DIRECTORIES:
             changes.patches.append(name)
-        elif value and (name == "CUDNN_HOME" or os.path.isfile(os.path.join(value, "bin", NVCC))):
+        elif value and (name == "CUDNN_HOME" or _has_nvcc(value)):
             changes.variables[name] = os.fspath(value)
-        elif value:
-            changes.patches.append(name)
     return changes
+
+
+def _has_nvcc(directory: str | os.PathLike[str]) -> bool:
+    return os.path.isfile(os.path.join(directory, "bin", NVCC))
 
 
 def report_unused_variables(context: BuildContext) -> None:
@@ -78,6 +80,14 @@ def report_unused_variables(context: BuildContext) -> None:
     for name, why in _UNUSED_VARIABLES.items():
         if context.environment.get(name) not in (None, "0"):
             context.reporter.notice(f"{name} has no effect here: {why}")
+    module = sys.modules.get(MODULE)
+    home = getattr(module, "CUDA_HOME", None)
+    if module and home and not _has_nvcc(home):
+        if not _is_original_directory("CUDA_HOME", home, module):
+            why = "it has no bin/nvcc"
+            context.reporter.warn(
+                f"the project's change to {MODULE}.CUDA_HOME has no effect: {why}"
+            )
 
 
 def with_nvcc_launcher(context: BuildContext) -> BuildContext:

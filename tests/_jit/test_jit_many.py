@@ -133,7 +133,11 @@ def test_a_limit_holds_while_the_caller_works_on_a_result(machine):
 @pytest.mark.parametrize(
     "start", [lambda one: build_inline(**one), lambda one: [*build_many([one])]]
 )
-def test_an_interrupt_leaves_nothing(start, machine):
+def test_an_interrupt_leaves_nothing(start, machine, request):
+    # A test run that was started in the background ignores this signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupt():
         machine.wait_for_a_hang()
         os.kill(os.getpid(), signal.SIGINT)

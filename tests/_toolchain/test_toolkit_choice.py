@@ -73,7 +73,7 @@ def test_a_build_passes_over_a_wrong_major_on_path_but_not_in_cuda_home(project,
     old_bin = fakes.fake_nvcc(tmp_path / "old", "12.0").parent
     project.cuda().build(PATH=f"{old_bin}:{os.environ['PATH']}")
     assert architectures_in(project.library()) == {"sm_80"}
-    assert "fix:  unset CUDA_HOME to use" in project.build(ok=False, CUDA_HOME=old_bin.parent)
+    assert "fix:  unset CUDA_HOME  (to use" in project.build(ok=False, CUDA_HOME=old_bin.parent)
 
 
 @pytest.mark.integration
