@@ -97,7 +97,7 @@ def test_changes_that_need_no_other_builder(builder, monkeypatch):
 def test_directories_become_variables(builder, monkeypatch, tmp_path):
     monkeypatch.setattr(builder, "CUDA_HOME", tmp_path)
     monkeypatch.setattr(builder, "CUDNN_HOME", "/cudnn")
-    assert find_changes() == TorchChanges(variables={"CUDNN_HOME": "/cudnn"}, patches=["CUDA_HOME"])
+    assert find_changes() == TorchChanges(variables={"CUDNN_HOME": "/cudnn"})
     fakes.script(tmp_path / "bin/nvcc", "")
     assert find_changes().variables == {"CUDA_HOME": str(tmp_path), "CUDNN_HOME": "/cudnn"}
 
