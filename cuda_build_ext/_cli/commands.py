@@ -86,7 +86,9 @@ def compile_one(arguments: argparse.Namespace) -> int:
 
 def build(arguments: argparse.Namespace) -> int:
     """Build a project's extensions into its source tree."""
-    return build_in_place(arguments.directory, build_settings(arguments))
+    # A variable, unlike a setting, isn't repeated when an import builds the project again.
+    with exported({variable_of("verbose"): "1"} if arguments.verbose else {}):
+        return build_in_place(arguments.directory, build_settings(arguments), arguments.arch)
 
 
 def build_settings(arguments: argparse.Namespace) -> dict[str, str]:
@@ -104,6 +106,9 @@ def build_settings(arguments: argparse.Namespace) -> dict[str, str]:
         sources = getattr(arguments, name)
         if sources:
             settings[name] = os.pathsep.join(sources)
+    if arguments.jobs:
+        given = settings.get("--build-option", "")
+        settings["--build-option"] = f"{given} -j {arguments.jobs}".strip()
     return settings
 
 

@@ -170,6 +170,14 @@ def _add_build(subparsers: Subparsers) -> None:
         epilog="example: %(prog)s --lineinfo --sass csrc/axpy.cu",
     )
     _add_directory_argument(parser, "the project's directory")
+    _add_arch_option(parser)
+    _add_jobs_option(parser)
+    parser.add_argument(
+        "-v",
+        "--verbose",
+        action="store_true",
+        help="print each command, and the reason why each file is rebuilt",
+    )
     parser.add_argument(
         "--debug",
         action="store_true",
@@ -230,9 +238,7 @@ def _add_warm(subparsers: Subparsers) -> None:
         help="compile for these GPUs (default: those of the list; with --all, the visible ones, "
         "or else all that it was built for)",
     )
-    parser.add_argument(
-        "-j", "--jobs", type=_job_count, metavar="N", help="run at most N compilers at a time"
-    )
+    _add_jobs_option(parser)
     parser.set_defaults(handler=commands.warm)
 
 
@@ -345,6 +351,12 @@ def _add_arch_option(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         help="build for these GPU architectures, such as 9.0 or native, even if the project "
         "names others",
+    )
+
+
+def _add_jobs_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-j", "--jobs", type=_job_count, metavar="N", help="run at most N compilers at a time"
     )
 
 

@@ -75,10 +75,8 @@ def hooked_environment(
     python_path = [str(_HOOK_DIRECTORY), variables.get("PYTHONPATH")]
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, python_path))
     variables["CUDA_BUILD_EXT_REPAIR"] = environment.get("CUDA_BUILD_EXT_REPAIR") or "1"
-    forced = environment.get("CUDA_BUILD_EXT_FORCE_ARCHS")
-    if arch is not None:
-        forced = _expand_archs(arch, context)
-        variables.update(CUDA_BUILD_EXT_FORCE_ARCHS=forced, TORCH_CUDA_ARCH_LIST=forced)
+    variables.update(arch_variables(arch, context))
+    forced = variables.get("CUDA_BUILD_EXT_FORCE_ARCHS", "").strip() or None
     toolkit = _toolkit(context)
     if toolkit:
         variables.update(_toolkit_variables(toolkit, forced, context))
@@ -102,6 +100,14 @@ def hooked_environment(
         }
     )
     return variables
+
+
+def arch_variables(arch: str | None, context: BuildContext) -> dict[str, str]:
+    """Return the variables that give the value of `--arch` to a build and to its setup.py."""
+    if arch is None:
+        return {}
+    forced = _expand_archs(arch, context)
+    return {"CUDA_BUILD_EXT_FORCE_ARCHS": forced, "TORCH_CUDA_ARCH_LIST": forced}
 
 
 def _expand_archs(text: str, context: BuildContext) -> str:

@@ -72,6 +72,11 @@ def test_the_options_of_build_become_settings():
     assert settings == {"debug": "true", "cache-dir": "a=b", "ptx": sources}
 
 
+def test_the_jobs_of_build_follow_its_other_arguments_for_setuptools():
+    arguments = parse_arguments(["build", "-j3", "-C--build-option=--force"])
+    assert build_settings(arguments) == {"--build-option": "--force -j 3"}
+
+
 def test_a_setting_needs_a_value():
     with pytest.raises(SettingError) as raised:
         build_settings(parse_arguments(["build", "-C", "debug"]))

@@ -65,6 +65,22 @@ def test_an_import_rebuilds_with_the_last_settings_and_shows_a_typo(demo):
     assert demo.imported() == "value 2\n"
 
 
+@pytest.mark.parametrize("has_setup_py", [False, True])
+def test_build_takes_architectures_and_jobs_and_an_import_repeats_them(has_setup_py, demo):
+    demo.declare(extension='archs = "7.5"')
+    if has_setup_py:
+        (demo.root / "pyproject.toml").unlink()
+        demo.setup("CUDAExtension('demo._C', ['csrc/demo.cu'], archs='7.5')")
+    output = demo.rebuild("--arch", "sm_86", "-j", "7", "-v", MAX_JOBS=1)
+    assert "up to 7 at a time" in output and " -shared " in output
+    assert architectures_in(demo.library("demo/_C")) == {"sm_86"}
+    demo.write("csrc/detail/value.h", "#define VALUE 2")
+    assert demo.imported().endswith("value 2\n")
+    assert architectures_in(demo.library("demo/_C")) == {"sm_86"}
+    assert " -shared " not in demo.rebuild(TORCH_CUDA_ARCH_LIST=None)
+    assert architectures_in(demo.library("demo/_C")) == {"sm_75"}
+
+
 @slow
 @pytest.mark.parametrize("value", ["2", "oops"])
 def test_many_ranks_build_once(value, demo):
