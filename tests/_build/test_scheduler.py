@@ -94,6 +94,18 @@ def test_the_longest_chain_starts_first(schedule):
     assert finish(scheduler) == ["head", "large", "tail", "small"]
 
 
+def test_a_task_keeps_its_core_for_the_step_that_it_adds_next(schedule, tmp_path):
+    scheduler = schedule(1)
+    scheduler.submit([shell("compile")])
+    scheduler.add([shell("hang", "sleep 600")], Task("later", rank=1, root=str(tmp_path)))
+    assert next(finished_steps(scheduler)).label == "compile"
+    scheduler.submit([shell("link")])
+    assert running(scheduler) == ["link"]
+    assert next(finished_steps(scheduler)).label == "link"
+    scheduler.next_finished(0)
+    assert running(scheduler) == ["hang"]
+
+
 def test_steps_are_admitted_by_cpus_and_by_memory(schedule):
     def started(scheduler, sizes):
         scheduler.submit([shell(f"s{n}", memory=size * GIB) for n, size in enumerate(sizes)])

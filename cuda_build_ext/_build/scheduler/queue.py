@@ -117,7 +117,10 @@ class Scheduler:
         step = next(iter(self._answering_steps(timeout)), None)
         if step is None or not self._collect(step):
             return None
-        self._start_steps()  # first, so that no core waits for the caller
+        # Steps start now, so that no core waits for the caller. But a task with no step left is
+        # about to add one, such as its link, which must not wait for a later task that hangs.
+        if step.succeeded and any(other.result is None for other in self.steps_of(step.task)):
+            self._start_steps()
         return step
 
     def enforce_limits(self) -> None:
