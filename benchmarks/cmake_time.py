@@ -75,12 +75,23 @@ def timed(argv: list[str], directory: Path, variables: dict[str, str]) -> tuple[
 
 
 def without_proxies(arch: str, variables: dict[str, str]) -> dict[str, str]:
-    """Return variables with the toolkit of `run`, under which every call goes to the compiler."""
+    """Return variables with the toolkit of `run`, under which every call goes to the compiler.
+
+    nvcc must then be told what we work out: the math headers, and the standard that torch needs,
+    which CMake overrides with an older one.
+    """
     dump = "import json, os; print(json.dumps(dict(os.environ)))"
     argv = [*TOOL, "run", "--arch", arch, "--", sys.executable, "-c", dump]
     of_run = json.loads(subprocess.check_output(argv, env=variables, stderr=subprocess.DEVNULL))
     names = ("PATH", "CUDA_HOME", "CUDA_PATH", "CUDAARCHS", "TORCH_CUDA_ARCH_LIST")
-    return {**variables, **{name: of_run[name] for name in names}, BYPASS_VARIABLE: "1"}
+    directories = cuda_build_ext.include_paths("cuda", torch_include_dirs=False)
+    return {
+        **variables,
+        **{name: of_run[name] for name in names},
+        BYPASS_VARIABLE: "1",
+        "CPLUS_INCLUDE_PATH": os.pathsep.join(directories[1:]),
+        "NVCC_APPEND_FLAGS": f"-std=c++{current_context(quiet=True).torch.cxx_standard}",
+    }
 
 
 def measure(top: Path, options: argparse.Namespace) -> dict[str, tuple[float, float]]:
