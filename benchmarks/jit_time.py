@@ -55,7 +55,9 @@ def cases(builder: str, top: Path) -> Iterator[tuple[str, float]]:
     load, program = partial(seconds, builder, top), partial(small, builder)
     yield "Cold", load(program("shift", "x[i] + 2"))
     yield "A second kernel", load(program("scale", "x[i] * 2"))
-    edited = program("scale", "x[i] * 3")
+    # With no idle core, the second build is the one that records the prefixes.
+    yield "A third kernel", load(program("square", "x[i] * x[i]"))
+    edited = program("square", "x[i] * x[i] * 3")
     yield "Its body edited", load(edited)
     yield "Warm, median of 7", median(load(edited) for _ in range(7))
     yield "Another signature", load(program("halve", "x[i] / 2", ", double unused"))
@@ -64,7 +66,7 @@ def cases(builder: str, top: Path) -> Iterator[tuple[str, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--builders", nargs="+", choices=MODULES, default=list(BUILDERS))
-    parser.add_argument("--cases", type=int, help="stop after this many of the five")
+    parser.add_argument("--cases", type=int, help="stop after this many of the six")
     options = parser.parse_args()
     print("| Builder | Case | Seconds |\n|---|---|---|")
     for builder in options.builders:

@@ -45,7 +45,7 @@ class PrefixSession:
     def restore(self, source: SourceState, task: Task, *, has_idle_core: bool) -> bool:
         """Put a cached prefix into the source's directory, or return whether to record one.
 
-        Recording takes about a second for each pass. Unless a core is idle or a batch has more
+        Recording takes a few seconds for each pass. Unless a core is idle or a batch has more
         builds to come, it waits for the second build with the same includes, so that a first build
         never pays for it.
         """
