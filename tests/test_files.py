@@ -16,6 +16,7 @@ from cuda_build_ext import _files
 
 @pytest.mark.integration
 @pytest.mark.parametrize("name", ["me@uni.edu", "a b,c:d é (x) 'q' #="])
+@pytest.mark.slow
 def test_a_build_uses_tmpdir(name, project, tmp_path, either_way):
     directory, seen = tmp_path / name, tmp_path / "seen"
     directory.mkdir()

@@ -74,6 +74,7 @@ def test_a_wheel_records_its_build_and_imports_only_under_its_torch(demo, tmp_pa
 
 
 @pytest.mark.parametrize("extension", ["", "rdc = true"], ids=["fast", "plain"])
+@pytest.mark.slow
 def test_two_cold_builds_in_different_directories_give_the_same_bytes(extension, tmp_path):
     wheels = []
     for name in ("one", "another"):

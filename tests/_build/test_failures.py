@@ -42,6 +42,7 @@ def test_output_in_any_encoding_is_shown(project):
     Path(re.search(r"log:  (.*)", output)[1]).unlink()
 
 
+@pytest.mark.slow
 def test_both_fixes_for_a_template_kernel_in_another_file_work(project):
     declared = "template <class T> __global__ void kernel(T* out)"
     project.write(

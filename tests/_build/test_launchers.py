@@ -116,6 +116,7 @@ def test_a_cluster_runs_the_steps_and_its_death_costs_one_warning(mixed, servers
 
 @pytest.mark.integration
 @pytest.mark.parametrize("fault", ["no redis", "frozen redis", "frozen sccache", "no scheduler"])
+@pytest.mark.slow
 def test_a_dead_or_slow_server_means_a_local_build_and_one_warning(fault, mixed, servers):
     if fault == "no redis":
         variables = {

@@ -109,6 +109,7 @@ def instructions(library):
         ("iterator_values.cu", "cub-iterators thrust-functional", 0),
     ],
 )
+@pytest.mark.slow
 def test_a_repair_gives_what_cccl_2_gives(
     source, expected, kernels, project, cub_2, cccl_3_directories, tmp_path
 ):
@@ -242,6 +243,7 @@ def test_an_inline_source_configures_an_added_header(project):
 
 
 @pytest.mark.parametrize("cache", ["1", "0"])
+@pytest.mark.slow
 def test_a_cuda_source_configures_an_added_header_and_an_edit_counts(cache, project, tmp_path):
     # The cache's name is one that nvcc would mangle.
     variables = {**ON, "CUDA_BUILD_EXT_CACHE": cache, "CUDA_BUILD_EXT_CACHE_DIR": tmp_path / "a,b"}
@@ -262,6 +264,7 @@ def test_a_cuda_source_configures_an_added_header_and_an_edit_counts(cache, proj
 
 
 @pytest.mark.parametrize("is_upgraded_in_place", [True, False])
+@pytest.mark.slow
 def test_what_another_release_cached_with_a_wrong_repair_is_not_used(
     is_upgraded_in_place, project, tmp_path
 ):

@@ -119,6 +119,7 @@ def build_within(size, project, **variables):
         return build.result(), peak
 
 
+@pytest.mark.slow
 def test_steps_that_outgrow_the_memory_are_slowed_down_before_any_is_killed(project, tmp_path):
     grows = (
         "import time; kept = [(b'x' * 10**7, time.sleep(0.03)) for _ in range(60)]; time.sleep(1)"

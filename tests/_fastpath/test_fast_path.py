@@ -106,6 +106,7 @@ def build_tripwires(tmp_path, cache, **variables):
     return output
 
 
+@pytest.mark.slow
 def test_python_sees_the_same_conversions_exceptions_and_warnings(tmp_path, shared_cache):
     output = build_tripwires(tmp_path, shared_cache)
     assert output.by("fast") == ["binding.cpp", "launch.cu"]

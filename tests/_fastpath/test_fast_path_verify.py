@@ -28,6 +28,7 @@ def test_verify_fails_when_the_programs_differ(name, source, message, project, l
 
 
 @pytest.mark.parametrize("side", ["fast", "plain"])
+@pytest.mark.slow
 def test_verify_is_not_misled_by_code_that_varies_from_run_to_run(side, project, in_workers):
     # cicc does so only now and then, so one side's first PTX is changed here.
     in_workers(f"""

@@ -95,6 +95,7 @@ def test_threads_that_outlive_the_main_one_compile_once(script):
 
 
 @pytest.mark.parametrize("locks", ["", "fcntl.lockf = no_locks"], ids=["locks", "no locks"])
+@pytest.mark.slow
 def test_one_name_with_different_sources_at_once_while_pruning(locks, script):
     script.run(
         f"""

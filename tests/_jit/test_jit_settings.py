@@ -36,6 +36,7 @@ def test_a_library_that_needed_a_repair_is_not_loaded_with_repairs_off(script):
     )
 
 
+@pytest.mark.slow
 def test_reports_are_made_for_a_library_that_is_cached(script):
     script.write("csrc/a.cu", module(1, KERNEL))
     script.write("other.cpp", module(2))
@@ -77,6 +78,7 @@ def test_verify_fails_where_pytorch_nvcc_compiles(script):
     assert "verify has nothing to compare: with PYTORCH_NVCC" in output
 
 
+@pytest.mark.slow
 def test_pytorch_nvcc_compiles_the_cuda_sources(script):
     script.write("a.cu", module("N", f"#ifndef N\n#define N 1\n#endif\n{KERNEL}"))
     fakes.script(script.root / "wrapper", f'exec {toolkit().nvcc} -DN=2 "$@"')

@@ -102,6 +102,7 @@ def test_the_usual_variables_reach_the_tools(project):
 
 
 @pytest.mark.parametrize("name", ["a.CU", "a.CuH", "a.cu.cc"])
+@pytest.mark.slow
 def test_each_suffix_of_a_cuda_source(name, project, either_way):
     project.write(name, kernel(host=7))
     output = project.setup(f"CUDAExtension('ext', [{name!r}])").build(**either_way)

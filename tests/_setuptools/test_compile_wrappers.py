@@ -70,6 +70,7 @@ def test_sources_compile_side_by_side_under_a_wrapper(kind, project):
 @pytest.mark.parametrize(
     "wrapper", [OWN_DIRECTORY, ADDS_A_MACRO], ids=["own directory", "one directory"]
 )
+@pytest.mark.slow
 def test_parallel_extensions_compile_side_by_side_with_their_own_flags(wrapper, project):
     project.write("a.cpp", "")
     project.write("b.cpp", "")

@@ -205,6 +205,7 @@ def test_a_header_outside_the_project_and_one_that_shadows_it_are_watched(
     assert checkout.is_rebuilt(3)
 
 
+@pytest.mark.slow
 def test_two_environments_with_two_torches_each_keep_their_library(checkout, venv):
     checkout.declared().returns("TORCH_VERSION[3] - '0'", "#include <stand_in.h>").build()
     first = checkout.python, checkout.site
