@@ -59,7 +59,7 @@ def test_the_library_has_only_traps_and_the_cache_keeps_it_apart_from_a_full_one
             marks=pytest.mark.slow,
         ),
         pytest.param(
-            "__device__ int n; __attribute__((noinline, global)) void unguarded() { n++; }",
+            "__device__ int n; __attribute__((global )) void unguarded() { n++; }",
             [],
             "it uses the device variable n",
             marks=pytest.mark.slow,

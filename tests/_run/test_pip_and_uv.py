@@ -39,7 +39,8 @@ class User:
         self.index = Index(directory / "index")
         run([sys.executable, "-m", "venv", "--without-pip", directory / "venv"])
         (self.site,) = directory.glob("venv/lib/*/site-packages")
-        for pattern in ("setuptools*", "_distutils_hack", "packaging", "psutil", "tomli"):
+        setuptools = ("setuptools", "setuptools-*", "_distutils_hack")  # with no plugin
+        for pattern in (*setuptools, "packaging", "psutil", "tomli"):
             for path in SITE.glob(pattern):
                 (self.site / path.name).symlink_to(path)
         (self.site / "cuda_build_ext").symlink_to(REPOSITORY / "cuda_build_ext")

@@ -122,7 +122,8 @@ def venv_with_this_package(directory):
             shutil.rmtree(path)
         else:
             path.unlink()
-    venv.link("setuptools*", "*distutils*", "packaging*", "psutil*", "tomli*", "wheel*")
+    venv.link("setuptools", "setuptools-*", "*distutils*")  # but no plugin, such as setuptools_scm
+    venv.link("packaging*", "psutil*", "tomli*", "wheel*")
     (venv.site / "this.pth").write_text(f"{REPOSITORY}\n")
     return venv
 
