@@ -139,6 +139,18 @@ def test_a_command_of_the_projects_own_may_read_anything(demo, attempt):
     assert "the project has its own build_py command" in attempt()
 
 
+def test_scikit_build_core_counts_only_if_it_runs_cmake(demo, attempt, published, tmp_path):
+    plugin = tmp_path / "plugin"
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", plugin]
+    run([*pip, "scikit-build-core", "pathspec"])
+    attempt(ok=True, PYTHONPATH=plugin)
+    demo.write("setup.py", "import setuptools\nsetuptools.setup(cmake_source_dir='.')\n")
+    argv = [sys.executable, "-c", "import cuda_build_ext.backend as b; b.build_wheel('dist')"]
+    environment = demo.environment(PYTHONPATH=plugin, CUDA_BUILD_EXT_PREBUILT=published / "wheels")
+    output = run(argv, ok=False, cwd=demo.root, env=environment)  # it has no CMakeLists.txt
+    assert "runs CMake through scikit-build-core" in output
+
+
 def test_nvcc_is_requested_only_if_the_build_will_compile(demo, published, tmp_path):
     version = json.loads(read(*published.glob("wheels/*.whl"), "cuda-build-ext.json"))["torch"]
     site = fakes.fake_torch(tmp_path / "site-packages", version.partition("+")[0], cuda="13.99")
