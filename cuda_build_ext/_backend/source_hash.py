@@ -51,7 +51,7 @@ _LAYOUT = "package_dir py_modules ext_package entry_points data_files scripts he
 # Commands from these packages read nothing that isn't hashed here.
 _KNOWN_PACKAGES = {
     *"cuda_build_ext setuptools distutils wheel Cython setuptools_scm vcs_versioning".split(),
-    "scikit_build_core",  # once installed, it wraps every project's commands, and mostly idles
+    "scikit_build_core",  # it wraps every project's commands; see `_check_commands` for its CMake
     *sys.stdlib_module_names,
 }
 _TEMPORARY_OPTIONS = ("build_base", "egg_base", "dist_dir", "dist_info_dir")
@@ -177,15 +177,16 @@ def hash_project(
 def _check_commands(distribution: Any) -> None:
     """Raise `UntrackedError` if the build runs code of the project's, which may read anything."""
     build_class = distribution.get_command_class("build")
-    steps = dict(build_class.sub_commands)  # each has a function that says whether it runs
+    steps = dict(build_class.sub_commands)  # each has a condition, or None if it always runs
     for name in dict.fromkeys([*_COMMANDS, *steps]):
         for base in distribution.get_command_class(name).__mro__:
             methods = [value for value in vars(base).values() if isinstance(value, FunctionType)]
             if not all(is_from(method, _KNOWN_PACKAGES) for method in methods):
                 raise UntrackedError(f"the project has its own {name} command")
-    runs_cmake = steps.get("build_cmake")
-    if runs_cmake and runs_cmake(build_class(distribution)):
-        raise UntrackedError("the project runs CMake through scikit-build-core")
+    if "build_cmake" in steps:
+        condition = steps["build_cmake"]
+        if condition is None or condition(build_class(distribution)):
+            raise UntrackedError("the project runs CMake through scikit-build-core")
     if distribution.libraries:
         raise UntrackedError("the project builds libraries with build_clib")
     patched = torch_changes.find_changes().patches

@@ -144,11 +144,14 @@ def test_scikit_build_core_counts_only_if_it_runs_cmake(demo, attempt, published
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", plugin]
     run([*pip, "scikit-build-core", "pathspec"])
     attempt(ok=True, PYTHONPATH=plugin)
-    demo.write("setup.py", "import setuptools\nsetuptools.setup(cmake_source_dir='.')\n")
     argv = [sys.executable, "-c", "import cuda_build_ext.backend as b; b.build_wheel('dist')"]
     environment = demo.environment(PYTHONPATH=plugin, CUDA_BUILD_EXT_PREBUILT=published / "wheels")
-    output = run(argv, ok=False, cwd=demo.root, env=environment)  # it has no CMakeLists.txt
-    assert "runs CMake through scikit-build-core" in output
+    always = "from setuptools.command.build import build\n"
+    always += "build.sub_commands.append(('build_cmake', None))\n"
+    for start in ("", always):
+        demo.write("setup.py", f"{start}import setuptools\nsetuptools.setup(cmake_source_dir='.')")
+        output = run(argv, ok=False, cwd=demo.root, env=environment)  # it has no CMakeLists.txt
+        assert "runs CMake through scikit-build-core" in output
 
 
 def test_nvcc_is_requested_only_if_the_build_will_compile(demo, published, tmp_path):
