@@ -282,11 +282,11 @@ class CacheSession:
         """Return whether a source should wait, as another build is doing its header work."""
         return self._prefixes is not None and self._prefixes.is_awaited(source)
 
-    def restore_prefix(self, source: SourceState, task: Task, *, has_idle_core: bool) -> bool:
+    def restore_prefix(self, source: SourceState, task: Task, *, records_early: bool) -> bool:
         """Put a cached prefix into the source's directory, or return whether to record one."""
         if self._prefixes is None:
             return False
-        return self._prefixes.restore(source, task, has_idle_core=has_idle_core)
+        return self._prefixes.restore(source, task, records_early=records_early)
 
     def _store_prefix_early(self, source: SourceState) -> None:
         """Store a source's prefix if it is complete, whatever becomes of the compile."""

@@ -206,10 +206,13 @@ class _Build:
         has_idle_core = (
             not self._plan.only_compiles and len(sources) + device_passes < self._scheduler.jobs
         )
+        # Hardly anyone edits an unpacked sdist, so no later build would use its prefixes.
+        is_sdist = os.path.isfile(os.path.join(self._plan.root, "PKG-INFO"))
+        records_early = has_idle_core and not is_sdist
         by_size = sorted(sources, key=size, reverse=True)
-        self._schedule({source: self._steps_for(source, has_idle_core) for source in by_size})
+        self._schedule({source: self._steps_for(source, records_early) for source in by_size})
 
-    def _steps_for(self, source: SourceState, has_idle_core: bool) -> CompileSteps:
+    def _steps_for(self, source: SourceState, records_early: bool) -> CompileSteps:
         """Return the steps of the preferred strategy if it takes the source, or the plain ones."""
         job = CompileJob(
             source.command,
@@ -220,7 +223,7 @@ class _Build:
             launchers=self._launchers if source.attempt.uses_launcher else None,
             step_cache=self._cache.step_cache(source),
             restore_prefix=partial(
-                self._cache.restore_prefix, source, self._task, has_idle_core=has_idle_core
+                self._cache.restore_prefix, source, self._task, records_early=records_early
             ),
         )
         if not source.attempt.is_plain:

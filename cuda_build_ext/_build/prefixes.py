@@ -42,12 +42,11 @@ class PrefixSession:
         key = self._key(source) if self._shared.is_batch else None
         return key is not None and self._shared.is_claimed(key.digest)
 
-    def restore(self, source: SourceState, task: Task, *, has_idle_core: bool) -> bool:
+    def restore(self, source: SourceState, task: Task, *, records_early: bool) -> bool:
         """Put a cached prefix into the source's directory, or return whether to record one.
 
-        Recording takes a few seconds for each pass. Unless a core is idle or a batch has more
-        builds to come, it waits for the second build with the same includes, so that a first build
-        never pays for it.
+        Recording takes a few seconds for each pass. Without `records_early`, and outside a batch,
+        it waits for the second build with the same includes, so that a first build never pays.
         """
         key, store = self._key(source), self._lookup.store
         if key is None:
@@ -60,7 +59,7 @@ class PrefixSession:
             if scan_code(code) == scan_code(include_prefix(code)):
                 self._restored[source.directory] = _Restored(found.output, found.manifests)
             return False
-        if has_idle_core or self._shared.is_batch or store.get("prefixes", key.digest):
+        if records_early or self._shared.is_batch or store.get("prefixes", key.digest):
             self._recording[source.directory] = key
             self._shared.claim(key.digest, task)
             return True

@@ -56,10 +56,13 @@ def _try_to_compile(context: FastContext, runner: CommandRunner, strip_bodies: b
     argv = [*context.compiler, *LARGE_HEAP_FLAGS, "-o", context.object, "-c"]
     Path(context.path(_ORIGINAL_FILE)).unlink(missing_ok=True)  # an earlier try may have left one
     run_preprocessor(context, runner, _preprocessor_command(context), HOST_PASS)
+    unexpanded_writer = None
     if includes_torch(read_unit(context.unit)):
-        runner.in_background(partial(_write_unexpanded, context, runner))
+        unexpanded_writer = runner.in_background(partial(_write_unexpanded, context, runner))
 
     if shake_file(context, runner, context.unit, HOST_PASS, strip_bodies=strip_bodies):
+        if unexpanded_writer:
+            runner.wait_for(unexpanded_writer)
         original = _write_original(context, runner)
         if original and _expands_to_unit(context, runner, original):
             runner.run([*argv, *_UNEXPANDED_FLAGS, original])
@@ -184,7 +187,6 @@ def _write_original(context: FastContext, runner: CommandRunner) -> str | None:
     """Write the original text unless it is there. Return its path, or None if it can't be made."""
     original, unexpanded = context.path(_ORIGINAL_FILE), context.path(_UNEXPANDED_FILE)
     if not os.path.exists(original):
-        runner.wait_for_background()
         if not (os.path.exists(unexpanded) or _write_unexpanded(context, runner)):
             return None
         shaken = context.with_real_paths(read_unit(context.unit))

@@ -42,6 +42,17 @@ def test_an_edit_skips_the_includes_and_gives_a_first_builds_bytes(name, project
     assert value(project) == 22
 
 
+@pytest.mark.parametrize(("is_sdist", "first_to_reuse"), [(False, 2), (True, 3)])
+def test_an_idle_core_records_no_prefix_of_an_sdist(is_sdist, first_to_reuse, project, monkeypatch):
+    monkeypatch.setenv("MAX_JOBS", "2")
+    if is_sdist:
+        project.write("PKG-INFO", "Metadata-Version: 2.1\nName: demo\nVersion: 1\n")
+    mini = Mini(project, "")
+    for number in (1, 2, 3):
+        output = mini.build(function(str(number)), "a.cpp")
+        assert (REUSED_PREFIX in output.events) == (number >= first_to_reuse)
+
+
 def test_verify_covers_a_reused_prefix_and_index(project):
     mini = warmed(project, "", verify=True)
     output = mini.build(function("3"), "a.cpp", verify=True)

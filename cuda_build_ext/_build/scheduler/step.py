@@ -151,21 +151,26 @@ class CommandRunner:
             printed = aside.run(argv, capture=True)
         return aside.result.status, printed.decode("latin-1"), aside.result.output
 
-    def in_background(self, work: Callable[[], object]) -> None:
-        """Call `work` in a forked process. The step waits for it, and ignores its failure."""
+    def in_background(self, work: Callable[[], object]) -> int:
+        """Call `work` in a forked process, and return its id. Its failure is ignored."""
         pid = os.fork()
         if pid:
             self._background.append(pid)
-            return
+            return pid
         try:
             work()
         finally:
             os._exit(0)
 
+    def wait_for(self, pid: int) -> None:
+        """Wait for one piece of work that `in_background` started."""
+        self._background.remove(pid)
+        os.waitpid(pid, 0)
+
     def wait_for_background(self) -> None:
-        """Wait for all the work that `in_background` started."""
+        """Wait for all such work. Every step does so at its end."""
         while self._background:
-            os.waitpid(self._background.pop(), 0)
+            self.wait_for(self._background[-1])
 
     def failure(self, message: str) -> StepFailedError:
         """Record a failure that no command reported, and return an error to raise."""
