@@ -180,6 +180,12 @@ def proxy_variables(view: str, context: BuildContext) -> dict[str, str]:
         variables.update(CUDA_HOME=view, CUDA_PATH=view)
         if environment.get("CUDACXX"):
             variables["CUDACXX"] = f"{view}/bin/nvcc"
+        # CMake's old FindCUDA takes no launcher. It asks the proxy where its toolkit is, and runs
+        # the nvcc in there. Only over wheels is that the view.
+        if not os.path.exists(f"{view}/{REAL_BIN}"):
+            named = environment.get("CUDA_NVCC_EXECUTABLE")
+            if not named or view_containing(named):
+                variables["CUDA_NVCC_EXECUTABLE"] = f"{view}/bin/nvcc"
     # These reach a project that names its compilers by their paths.
     for name in ("CMAKE_CUDA_COMPILER_LAUNCHER", "CMAKE_CXX_COMPILER_LAUNCHER"):
         variables[name] = environment.get(name) or any_compiler_script(view)

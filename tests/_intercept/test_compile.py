@@ -251,6 +251,33 @@ def test_cmake_with_an_architecture_that_cuda_has_removed(generator, project):
     assert architectures_in(project.root / "build/liba.so") == {"sm_86"}
 
 
+CUSTOM_COMMAND = (
+    "add_custom_target(a ALL {} -shared -Xcompiler -fPIC ${{CMAKE_SOURCE_DIR}}/a.cu -o liba.so)"
+)
+
+
+@slow
+@pytest.mark.needs("cmake", "make")
+@pytest.mark.parametrize("variables", [{}, only_wheels()], ids=["any toolkit", "wheels"])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "find_package(CUDA REQUIRED)\ncuda_add_library(a MODULE a.cu)",
+        "find_package(CUDAToolkit)\n" + CUSTOM_COMMAND.format("${CUDAToolkit_NVCC_EXECUTABLE}"),
+        "enable_language(CUDA)\n" + CUSTOM_COMMAND.format("${CMAKE_CUDA_COMPILER}"),
+    ],
+    ids=["FindCUDA", "FindCUDAToolkit", "language"],
+)
+def test_cmake_finds_the_proxy_where_it_uses_no_launcher(lines, variables, project):
+    project.write("a.cu", kernel(host=3))
+    start = "cmake_minimum_required(VERSION 3.18)\nproject(demo LANGUAGES C CXX)"
+    project.write("CMakeLists.txt", f"{start}\n{lines}\n")
+    script = "cmake -B build && cmake --build build"
+    tool(project, "run", "--arch", "8.6", "sh", "-c", script, **variables)
+    assert architectures_in(project.root / "build/liba.so") == {"sm_86"}
+    assert call(project.root / "build/liba.so") == 3
+
+
 @slow
 def test_meson(project, tmp_path):
     run([sys.executable, "-m", "pip", "install", "--target", tmp_path / "meson", "meson"])
