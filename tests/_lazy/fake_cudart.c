@@ -2,11 +2,28 @@
  *
  * It prints each launch, with a digest of the device code that was registered for the kernel, and
  * saves that code in FAKE_CUDA_OUTPUT. FAKE_CUDA_GPUS lists the compute capabilities, such as "80,90".
+ * With FAKE_MANY_CPUS set, the machine also seems to have 1024 cores, most of which are idle.
  */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <sched.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
+
+long sysconf(int name) {
+  if (name == _SC_NPROCESSORS_ONLN && getenv("FAKE_MANY_CPUS")) return 1024;
+  return ((long (*)(int))dlsym(RTLD_NEXT, "sysconf"))(name);
+}
+
+int sched_getaffinity(pid_t pid, size_t size, cpu_set_t *cpus) {
+  int (*real)(pid_t, size_t, cpu_set_t *) = dlsym(RTLD_NEXT, "sched_getaffinity");
+  int status = real(pid, size, cpus);
+  if (status == 0 && getenv("FAKE_MANY_CPUS")) memset(cpus, 0xff, size);
+  return status;
+}
 
 typedef struct { unsigned x, y, z; } dim3;
 struct wrapper { int magic, version; const char *data; };

@@ -28,7 +28,7 @@ for names in sys.argv[2:]:
 
 def build_fake_runtime(directory):
     path = directory / "fake_cudart.so"
-    run(["gcc", "-shared", "-fPIC", Path(__file__).with_name("fake_cudart.c"), "-o", path])
+    run(["gcc", "-shared", "-fPIC", Path(__file__).with_name("fake_cudart.c"), "-ldl", "-o", path])
     return path
 
 

@@ -15,6 +15,7 @@ from projects import architectures_in
 
 from cuda_build_ext._binary.build_record import LAZY_SECTION
 from cuda_build_ext._binary.elf import read_elf
+from cuda_build_ext._toolchain.resources import available_on_linux
 
 pytestmark = pytest.mark.integration
 SCALE2 = "_Z5scaleILi2EEvPf"
@@ -147,11 +148,14 @@ def test_another_release_of_the_compiler_is_not_used(program, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 4, reason="guesses need idle cores")
-def test_the_backward_kernel_is_compiled_on_a_guess(program):
-    process = program.start("scale2", "wait_for_a_signal", MAX_JOBS=None)
+def test_the_backward_kernel_is_compiled_on_a_guess(program, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(1024))
+    room = available_on_linux()
+    if room.cpus < 3 or room.memory < 9 * 1024**3:
+        pytest.skip("a CPU quota, or too little memory, leaves no room for a guess")
+    process = program.start("scale2", "wait_for_a_signal", MAX_JOBS=None, FAKE_MANY_CPUS=1)
     try:
-        deadline = time.monotonic() + 300
+        deadline = time.monotonic() + 120
         while not program.call("gradient2", **NEVER).names:
             assert time.monotonic() < deadline
             time.sleep(1)
