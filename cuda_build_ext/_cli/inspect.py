@@ -64,9 +64,9 @@ def _examine(artifact: Artifact, context: BuildContext) -> tuple[Report, list[Bu
 
     load_problems = verdict.load_problems(artifact, torch, Loader(context.environment, torch))
     problems = [*load_problems, *verdict.run_problems(artifact, context.gpus, torch)]
-    if not artifact.is_wheel:
-        for problem in problems:
-            problem.fix = spelled_out(problem.fix, next(iter(artifact.libraries)))
+    for problem in problems:
+        path = artifact.name if artifact.is_wheel else next(iter(artifact.libraries))
+        problem.fix = spelled_out(problem.fix, path)
     has_device_code = any(library.images for library in artifact.libraries.values())
     runs: bool | None = not problems
     if runs and has_device_code and not context.gpus:

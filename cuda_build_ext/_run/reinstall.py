@@ -1,4 +1,4 @@
-"""Spell out the command that builds an installed library again."""
+"""Spell out the command that builds a library or a wheel again."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ import sysconfig
 from importlib.metadata import Distribution, PathDistribution
 from pathlib import Path
 
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
 from .._binary.hints import REINSTALL, REINSTALL_FOR_GPU
 from .._process import read_text
 from .installed_packages import source_requirement
@@ -20,7 +22,7 @@ _join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
 
 
 def spelled_out(advice: str, library: str) -> str:
-    """Replace the general command in some advice by the one for this library, if that is known."""
+    """Replace the general command in some advice by the one for this file, if that is known."""
     for general, options in ((REINSTALL, []), (REINSTALL_FOR_GPU, ["--arch", "native"])):
         if general in advice:
             return advice.replace(general, _command(Path(library).absolute(), options) or general)
@@ -28,9 +30,15 @@ def spelled_out(advice: str, library: str) -> str:
 
 
 def _command(library: Path, options: list[str]) -> str | None:
+    arguments = ["cuda-build-ext", "install", *options, "--no-deps"]
+    if library.suffix == ".whl":
+        try:
+            name, version, _, _ = parse_wheel_filename(library.name)
+        except InvalidWheelFilename:
+            return None
+        return _join([*arguments, f"{name}=={version.public}"])  # an sdist has no local label
     distribution = _owner(library)
     if distribution is not None:
-        arguments = ["cuda-build-ext", "install", *options, "--no-deps"]
         installed_in = os.path.realpath(str(distribution.locate_file("")))
         if installed_in == os.path.realpath(site.getusersitepackages()):
             arguments.append("--user")

@@ -141,7 +141,9 @@ def test_our_wheel_and_its_installed_module_under_this_torch_and_another(tmp_pat
         assert report["torch"] in (torch_directory() / "version.py").read_text()
         assert report["libraries"][0]["targets"] == ["8.0"]
     fakes.fake_torch(site, "2.3.0", "13.0")
-    assert "this is torch 2.3.0" in problem(inspect(wheel, ok=False, cwd=site))
+    mismatch = problem(inspect(wheel, ok=False, cwd=site))
+    assert "this is torch 2.3.0" in mismatch
+    assert mismatch.endswith("cuda-build-ext install --no-deps demo==1.0")
 
 
 def test_another_builders_wheel_for_another_python(foreign, tmp_path):
