@@ -108,6 +108,11 @@ _HINTS = {
         "take an at::Tensor, and write t.size(i), t.data_ptr<float>() and t.resize_(…) in place "
         f"of THCudaTensor_size, _data and _resize; {_OR_ANOTHER_VERSION}",
     ),
+    # The toolkit's CUB is in an inline namespace, which an old copy lacks.
+    r'(?s)^(?=.*"cub::CUB_\w+::(\w+)\()(?=.*function "cub::\1\()': Diagnosis(
+        "the project has an old copy of CUB, which clashes with the one that torch includes",
+        'write #include <cub/cub.cuh> in place of #include "cub/cub.cuh", and delete that copy',
+    ),
     r"DeprecatedTypeProperties.*ScalarType": Diagnosis(
         "the source passes tensor.type() where torch now takes a dtype",
         "write tensor.scalar_type() in its place",

@@ -6,6 +6,7 @@ A source in the package `aged` has a `value()` of 7 if its repair has kept its m
 import ctypes
 import json
 import re
+import shutil
 import sys
 
 import pytest
@@ -363,6 +364,21 @@ def test_the_build_record_and_inspect_list_the_repairs(tmp_path):
 )
 def test_what_no_repair_can_fix_gets_its_edit(source, advice, project):
     assert advice in project.cuda(source).build(ok=False, **ON)
+
+
+@slow
+def test_an_old_copy_of_cub_gets_an_edit_that_works(project):
+    project.write(
+        "cub/cub.cuh", "namespace cub { cudaError_t Debug(cudaError_t, const char*, int); }"
+    )
+    source = (
+        '#include <cub/util_debug.cuh>\n#include "cub/cub.cuh"\n'
+        'void f() { cub::Debug(cudaSuccess, "a.cu", 1); }'
+    )
+    output = project.cuda(source).build(ok=False, **ON)
+    new, old = re.search(r"write (.*) in place of (.*), and delete that copy", output).groups()
+    shutil.rmtree(project.root / "cub")
+    assert project.cuda(source.replace(old, new)).build(**ON).compiled
 
 
 @slow
