@@ -26,6 +26,7 @@ _SHOWN_LINES = 30  # of a failed build
 _PROGRESS_SECONDS = 10
 _PROGRESS_BYTES = 64 * 1024  # at the end of a file, which are searched for progress
 _PROGRESS = re.compile(r"^\[ *\d+(?:/\d+|%)\] .{1,100}", re.MULTILINE)  # as ninja and make say it
+_FAILED_TOOL = re.compile(r"^g?make\S*: \*\*\* |^ninja: build stopped|^CMake Error", re.MULTILINE)
 _COMPILER_WARNING = re.compile(r"^\S.*[\d)]: warning(?: #[\w-]+)?:.*", re.MULTILINE)
 
 
@@ -40,8 +41,10 @@ def capturing(directory: str) -> Iterator[None]:
         with _redirected(path):
             yield
     except BaseException as error:
-        if not _is_explained(error):
-            write_message("".join(f"{line}\n" for line in excerpt(read_text(path))))
+        output = read_text(path)
+        # A setup.py may go on after its make has failed, and our error is then not the first.
+        if not _is_explained(error) or _FAILED_TOOL.search(output):
+            write_message("".join(f"{line}\n" for line in excerpt(output)))
         raise
 
 

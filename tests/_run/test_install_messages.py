@@ -55,6 +55,16 @@ def test_warnings_go_to_the_log_and_an_error_is_shown_once(project):
     assert "running build_ext" not in output and "--no-deps" not in output
 
 
+@pytest.mark.needs("make")
+def test_the_error_of_a_make_that_setup_py_ignores_comes_first(project):
+    project.write("Makefile", "all:\n\tg++ -c helper.cpp\n")
+    project.write("helper.cpp", "int x = the_first_mistake;")
+    project.write("a.cu", "int y = its_consequence;")
+    project.write("setup.py", f"import os\nos.system('make')\n{SETUP}")
+    output = install(project, ok=False)
+    assert 0 < output.find("the_first_mistake") < output.find("its_consequence")
+
+
 def test_the_warning_of_a_long_build_comes_before_anything_is_compiled(project):
     project.write("setup.py", SETUP)
     for number in range(40):
