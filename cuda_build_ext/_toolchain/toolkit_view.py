@@ -53,11 +53,19 @@ class ViewContents:
         self._link_existing("", toolkit.root, _TOP_ENTRIES)
         self._link_existing("bin", f"{toolkit.root}/bin", _TOOLS)
         self.links["lib"] = "lib64"
-        complete = [each for each in toolkit.runtime_dirs if os.path.exists(f"{each}/libcudart.so")]
-        if complete:
-            self._mirror(toolkit, complete[0])
+        headers, libraries = _beside_framework(toolkit, framework)
+        linkable = [each for each in toolkit.runtime_dirs if os.path.exists(f"{each}/libcudart.so")]
+        if not linkable:
+            self._complete(toolkit, headers, libraries)
+            # nvcc looks for its toolkit around the path by which it was started. Only the wheels'
+            # nvcc is known to look in the places that a view has.
+            if toolkit.nvcc == f"{toolkit.root}/bin/nvcc":
+                names = ["nvcc", "nvcc.profile", *_TOOLS]
+                self._link_existing(REAL_BIN, f"{toolkit.root}/bin", names)
+        elif _has_math_headers(headers) and not _has_math_headers(toolkit.include_dirs):
+            self._complete(toolkit, headers, libraries)  # as with only apt's or conda's cuda-nvcc
         else:
-            self._complete(toolkit, framework)
+            self._mirror(toolkit, linkable[0])
 
     def _mirror(self, toolkit: Toolkit, library_dir: str) -> None:
         """Link to the directories of a toolkit that lacks nothing."""
@@ -65,13 +73,10 @@ class ViewContents:
         self.links.update(include=toolkit.include_dirs[0], lib64=library_dir)
         self._link_existing("", toolkit.root, ["targets"])
 
-    def _complete(self, toolkit: Toolkit, framework: Framework | None) -> None:
-        """Join the compiler's wheels with those that came with the framework."""
-        headers, libraries = list(toolkit.include_dirs), toolkit.runtime_dirs
-        if framework and framework.cuda and framework.cuda.major == toolkit.release.major:
-            headers += framework.cuda_include_dirs
-            libraries += framework.cuda_library_dirs
-        self.include_dirs, self.library_dirs = _distinct(headers), _distinct(libraries)
+    def _complete(self, toolkit: Toolkit, headers: Sequence[str], libraries: Sequence[str]) -> None:
+        """Join a toolkit with these directories of the wheels that came with the framework."""
+        self.include_dirs = _distinct([*toolkit.include_dirs, *headers])
+        self.library_dirs = _distinct([*toolkit.runtime_dirs, *libraries])
         if len(self.include_dirs) == 1:
             self.links["include"] = self.include_dirs[0]
         else:
@@ -85,9 +90,6 @@ class ViewContents:
         self.links[f"targets/{machine}-linux/include"] = "../../include"  # Meson looks only here
         self.links[f"targets/{machine}-linux/lib"] = "../../lib64"
         self.needs_stub = "lib64/stubs" not in self.links
-        # nvcc looks for its toolkit around the path by which it was started.
-        if toolkit.nvcc == f"{toolkit.root}/bin/nvcc":
-            self._link_existing(REAL_BIN, f"{toolkit.root}/bin", ["nvcc", "nvcc.profile", *_TOOLS])
 
     def _link_existing(self, place: str, directory: str, names: Iterable[str]) -> None:
         """Link to each of a directory's entries that exists, unless its name is taken."""
@@ -145,6 +147,19 @@ class ViewContents:
             "lib64": self.library_dirs,
         }
         place(FACTS_FILE).write_text(json.dumps(facts))
+
+
+def _beside_framework(
+    toolkit: Toolkit, framework: Framework | None
+) -> tuple[Sequence[str], Sequence[str]]:
+    """Return the header and library directories of the framework's CUDA, if they fit a toolkit."""
+    if framework and framework.cuda and framework.cuda.major == toolkit.release.major:
+        return framework.cuda_include_dirs, framework.cuda_library_dirs
+    return (), ()
+
+
+def _has_math_headers(directories: Iterable[str]) -> bool:
+    return any(os.path.exists(f"{directory}/cublas_v2.h") for directory in directories)
 
 
 def _distinct(directories: Sequence[str]) -> list[str]:

@@ -207,6 +207,19 @@ def test_a_makefile_and_its_device_link_follow_each_arch(project):
 
 
 @slow
+@pytest.mark.parametrize("variables", [{}, only_wheels()], ids=["any toolkit", "wheels"])
+def test_a_script_can_use_cublas(variables, project):
+    project.write("a.cu", "#include <cublas_v2.h>\n" + kernel(host="cublasGetCudartVersion() > 0"))
+    script = (
+        "nvcc -Xcompiler -fPIC -c a.cu && g++ -shared a.o -o a.so "
+        "-L$CUDA_HOME/lib64 -lcublas -lcudart -Wl,-rpath,$CUDA_HOME/lib64"
+    )
+    tool(project, "run", "--arch", "8.6", "sh", "-c", script, **variables)
+    shutil.rmtree(project.cache)
+    run([sys.executable, "-c", f"import ctypes; assert ctypes.CDLL('{project.root}/a.so').value()"])
+
+
+@slow
 def test_one_command_that_compiles_and_links_follows_the_arch(project):
     project.write("a.cu", kernel())
     command = ["nvcc", "-arch=sm_35", "-shared", "-Xcompiler=-fPIC", "a.cu", "-o", "a.so"]

@@ -59,6 +59,25 @@ def test_a_view_over_wheels_has_what_they_lack(view, tmp_path):
     assert sorted(os.listdir(f"{view}/bin")) == [".nvcc.real", "nvcc", "ptxas"]
 
 
+@pytest.mark.parametrize(("own_header", "source"), [("cuda.h", "beside"), ("cublas_v2.h", "own")])
+def test_a_toolkit_gets_only_missing_math_libraries_from_torch(own_header, source, tmp_path):
+    own, beside = tmp_path / "own", tmp_path / "beside"
+    touch(own, "bin/nvcc", f"include/{own_header}", "lib/libcudart.so", "lib/stubs/libcuda.so")
+    touch(beside, "include/cublas_v2.h", "lib/libcublas.so.13", "lib/libcudart.so.13")
+    directories = {"include_dirs": (f"{own}/include",), "library_dirs": (f"{own}/lib",)}
+    toolkit = replace(fakes.toolkit("13.0", **directories), root=str(own), nvcc=f"{own}/bin/nvcc")
+    torch = replace(
+        fakes.torch(),
+        cuda_include_dirs=(f"{beside}/include",),
+        cuda_library_dirs=(f"{beside}/lib",),
+    )
+    view = Path(ViewContents(toolkit, torch).write(str(tmp_path / "cache"), pytest.fail))
+    assert (view / "include/cublas_v2.h").resolve() == tmp_path / source / "include/cublas_v2.h"
+    assert (view / "lib64/libcublas.so").exists() == (source == "beside")
+    assert (view / "lib64/libcudart.so").resolve() == own / "lib/libcudart.so"
+    assert not (view / "real-bin").exists()
+
+
 def test_a_view_is_made_once_and_another_gets_another_name(view, contents, tmp_path):
     assert contents.write(str(tmp_path / "cache"), pytest.fail) == view
     contents.links["lib64/libnew.so"] = "libnew.so.1"
