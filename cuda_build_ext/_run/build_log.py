@@ -86,6 +86,8 @@ def excerpt(output: str) -> list[str]:
     for number, line in enumerate(lines):
         if line.startswith("CMake Error"):
             return lines[number : number + _SHOWN_LINES]
+        if diagnostics.is_error(line):  # FindCUDA follows a compiler's error with one of its own
+            break
     if diagnostics.has_error(output):
         # Our compiler launcher follows an error with its cause and its fix.
         advice = [line for line in lines if re.match(r" +(cause|fix): ", line)]

@@ -15,6 +15,7 @@ NOISE = "copying a.py\n" * 100
         (f"{NOISE}set FOO first\n", "copying a.py", "set FOO first"),
         (f"{NOISE}CMake Error at a.txt:3:\n  no Torch\n", "CMake Error at a.txt:3:", "  no Torch"),
         (f"{NOISE}a.cu(1): error: bad\nnext\n  fix:  mend it\n{NOISE}", "a.cu(1): error: bad", "  fix:  mend it"),
+        (f"{NOISE}a.cu(1): error: bad\nCMake Error at a.cmake:2:\n", "a.cu(1): error: bad", "a.cu(1): error: bad"),
     ],
 )  # fmt: skip
 def test_the_excerpt_of_a_failed_build(output, first, last):
