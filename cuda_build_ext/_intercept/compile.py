@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .._cache.store import Store
 from .._jit.machine import Capability, visible_capabilities
-from .._toolchain.view_paths import real_directories, with_real_include_dirs
+from .._toolchain.view_paths import flags_for_added_headers, with_real_include_dirs
 from . import outputs
 from .call import CompileCall
 from .call_cache import CallCache, Compiled, records_directory
@@ -62,9 +62,8 @@ def compile_call(call: CompileCall, view: str | None) -> int | None:
 def _without_view(call: CompileCall, view: str | None) -> CompileCall:
     """Name the real directories of the headers that the call would reach through a view."""
     flags = with_real_include_dirs(call.flags)
-    if view and call.is_cuda:  # nvcc itself searches the first, which is its own
-        for directory in real_directories(view, "include")[1:]:
-            flags += ("-isystem", directory)
+    if view:
+        flags += tuple(flags_for_added_headers(view, flags, is_cuda=call.is_cuda))
     return call._replace(flags=flags)
 
 

@@ -9,7 +9,12 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from .._proxies import BYPASS_VARIABLE, behind_proxy, bypassing_proxies, view_containing
-from .._toolchain.view_paths import REAL_BIN, real_run_paths, with_real_run_paths
+from .._toolchain.view_paths import (
+    REAL_BIN,
+    flags_for_added_headers,
+    real_run_paths,
+    with_real_run_paths,
+)
 from .call import CompileCall, full_arguments, is_nvcc, is_probe, parse_compile
 
 # These compilers take GCC's options. Any other program may be a wrapper with options of its own.
@@ -20,6 +25,7 @@ _MAKES_NO_FATBIN = re.compile(
     r"|optix-ir|ltoir|fdevice-syntax-only)"
 )
 _LISTS_HEADERS = re.compile(r"-MM?|--generate-(?:nonsystem-)?dependencies")
+_CUDA_LIBRARY = re.compile(r"-l(?:cu(?:da|blas|fft|rand|solver|sparse|dnn)|nvrtc|nccl)")
 # The statuses that a shell exits with.
 _NOT_EXECUTABLE = 126
 _NOT_FOUND = 127
@@ -52,9 +58,15 @@ def intercept(command: Sequence[str]) -> int:
         except (RuntimeError, OSError) as error:
             return _report(error)
         arguments = _needing_no_view(arguments, full)
-    if view and is_nvcc(compiler) and os.path.exists(f"{view}/{REAL_BIN}/nvcc"):
-        compiler = f"{view}/{REAL_BIN}/nvcc"
-    return _replace_process([compiler, *arguments], variables)
+    if view is None:
+        return _replace_process([compiler, *arguments], variables)
+    if any(map(_CUDA_LIBRARY.match, arguments)):  # some builds expect these in /usr/lib
+        searched = [variables.get("LIBRARY_PATH"), f"{view}/lib64", f"{view}/lib64/stubs"]
+        variables["LIBRARY_PATH"] = os.pathsep.join(filter(None, searched))
+    if is_nvcc(compiler) and os.path.exists(f"{view}/{REAL_BIN}/nvcc"):
+        return _replace_process([f"{view}/{REAL_BIN}/nvcc", *arguments], variables)
+    headers = flags_for_added_headers(view, arguments, is_cuda=is_nvcc(compiler))
+    return _replace_process([compiler, *arguments, *headers], variables)
 
 
 def _find(name: str) -> str | None:

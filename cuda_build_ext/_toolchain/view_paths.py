@@ -66,6 +66,23 @@ def with_real_include_dirs(flags: Sequence[str]) -> tuple[str, ...]:
     return tuple(result)
 
 
+def flags_for_added_headers(view: str, flags: Sequence[str], *, is_cuda: bool) -> list[str]:
+    """Return flags for the headers that a view adds to its toolkit's, if a call searches those.
+
+    nvcc always does. CMake finds the real toolkit behind a view, and gives g++ that directory.
+    The flags must come last, so that they hide none of the toolkit's own headers.
+    """
+    own, *added = real_directories(view, "include") or [""]
+    named = filter(None, map(_SEARCH_FLAG.fullmatch, flags))
+    searched = {os.path.realpath(found[2]) for found in named} if added else set()
+    result = []
+    if is_cuda or own in searched:
+        for directory in added:
+            if directory not in searched:
+                result += ["-isystem", directory]
+    return result
+
+
 def with_real_run_paths(link_flags: Sequence[str]) -> tuple[str, ...]:
     """Put the real directories in the place of a view's on the loader's search path."""
 

@@ -206,17 +206,35 @@ def test_a_makefile_and_its_device_link_follow_each_arch(project):
     run([sys.executable, "-c", f"import ctypes; assert ctypes.CDLL('{library}').value() == 1"])
 
 
+USING_CUBLAS = {
+    "two calls": "nvcc -Xcompiler -fPIC -c a.cu && g++ -shared a.o -o liba.so "
+    "-L$CUDA_HOME/lib64 -lcublas -lcudart -Wl,-rpath,$CUDA_HOME/lib64",
+    "no library directory": "nvcc -Xcompiler -fPIC -c a.cu && g++ -shared a.o -o liba.so "
+    "-lcublas -lcudart -Wl,-rpath,$CUDA_HOME/lib64",
+    "one call": "nvcc -Xcompiler -fPIC -shared a.cu -o liba.so -lcublas "
+    "-Xlinker -rpath=$CUDA_HOME/lib64",
+    "CMake": "cmake -B build -DCMAKE_LIBRARY_OUTPUT_DIRECTORY=.. && cmake --build build",
+}
+
+
 @slow
+@pytest.mark.needs("cmake", "make")
 @pytest.mark.parametrize("variables", [{}, only_wheels()], ids=["any toolkit", "wheels"])
-def test_a_script_can_use_cublas(variables, project):
+@pytest.mark.parametrize("how", USING_CUBLAS)
+def test_cublas_is_found_even_if_only_torch_has_it(how, variables, project):
     project.write("a.cu", "#include <cublas_v2.h>\n" + kernel(host="cublasGetCudartVersion() > 0"))
-    script = (
-        "nvcc -Xcompiler -fPIC -c a.cu && g++ -shared a.o -o a.so "
-        "-L$CUDA_HOME/lib64 -lcublas -lcudart -Wl,-rpath,$CUDA_HOME/lib64"
+    project.write("b.cpp", "#include <cublas_v2.h>\n")
+    project.write("c.c", "#include <cublas_v2.h>\n")
+    project.write(
+        "CMakeLists.txt",
+        "cmake_minimum_required(VERSION 3.18)\nproject(demo LANGUAGES C CXX CUDA)\n"
+        "find_package(CUDAToolkit REQUIRED)\nadd_library(a MODULE a.cu b.cpp c.c)\n"
+        "target_link_libraries(a CUDA::cublas)\n",
     )
-    tool(project, "run", "--arch", "8.6", "sh", "-c", script, **variables)
+    tool(project, "run", "--arch", "8.6", "sh", "-c", USING_CUBLAS[how], **variables)
     shutil.rmtree(project.cache)
-    run([sys.executable, "-c", f"import ctypes; assert ctypes.CDLL('{project.root}/a.so').value()"])
+    library = project.root / "liba.so"
+    run([sys.executable, "-c", f"import ctypes; assert ctypes.CDLL('{library}').value() == 1"])
 
 
 @slow
