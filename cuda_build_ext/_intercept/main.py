@@ -25,7 +25,7 @@ _MAKES_NO_FATBIN = re.compile(
     r"|optix-ir|ltoir|fdevice-syntax-only)"
 )
 _LISTS_HEADERS = re.compile(r"-MM?|--generate-(?:nonsystem-)?dependencies")
-_CUDA_LIBRARY = re.compile(r"-l(?:cu(?:da|blas|fft|rand|solver|sparse|dnn)|nvrtc|nccl)")
+_CUDA_LIBRARY = re.compile(r"-l(?:cu(?:da|blas|fft|rand|solver|sparse)|nvrtc)")
 # The statuses that a shell exits with.
 _NOT_EXECUTABLE = 126
 _NOT_FOUND = 127

@@ -83,10 +83,13 @@ def excerpt(output: str) -> list[str]:
     lines = output.splitlines()
     if len(lines) <= _SHOWN_LINES:
         return lines
+    # Many builds ask git for a version, and go on without one in an sdist.
+    lines = [line for line in lines if not line.startswith("fatal: not a git repository")]
+    output = "\n".join(lines)
     for number, line in enumerate(lines):
         if line.startswith("CMake Error"):
             return lines[number : number + _SHOWN_LINES]
-        if diagnostics.is_error(line):  # FindCUDA follows a compiler's error with one of its own
+        if diagnostics.located_error(line):  # FindCUDA follows a compiler's error with its own
             break
     if diagnostics.has_error(output):
         # Our compiler launcher follows an error with its cause and its fix.

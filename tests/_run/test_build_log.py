@@ -16,6 +16,8 @@ NOISE = "copying a.py\n" * 100
         (f"{NOISE}CMake Error at a.txt:3:\n  no Torch\n", "CMake Error at a.txt:3:", "  no Torch"),
         (f"{NOISE}a.cu(1): error: bad\nnext\n  fix:  mend it\n{NOISE}", "a.cu(1): error: bad", "  fix:  mend it"),
         (f"{NOISE}a.cu(1): error: bad\nCMake Error at a.cmake:2:\n", "a.cu(1): error: bad", "a.cu(1): error: bad"),
+        (f"fatal: not a git repository\n{NOISE}a.cu(1): error: bad\n", "a.cu(1): error: bad", "a.cu(1): error: bad"),
+        (f"error: harmless\n{NOISE}CMake Error at a.txt:3:\n", "CMake Error at a.txt:3:", "CMake Error at a.txt:3:"),
     ],
 )  # fmt: skip
 def test_the_excerpt_of_a_failed_build(output, first, last):
